@@ -1,0 +1,24 @@
+"""The errors that are not verdicts on a kernel."""
+
+from collections.abc import Iterable
+from unittest import SkipTest
+
+
+class UsageError(Exception):
+    """optest was called wrongly. Not an AssertionError: it says nothing about the kernel."""
+
+
+class Unsupported(SkipTest):
+    """A device, library or kernel is missing. An error in a program, and a skip in a test."""
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str], owner: str = "") -> UsageError:
+    """The error for a name that is not among `known`, with the nearest one suggested."""
+    from difflib import get_close_matches
+
+    names = list(known)
+    nearest = get_close_matches(str(name), names, n=1)
+    start = f"{owner} has no {kind} {name!r}." if owner else f"There is no {kind} {name!r}."
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    choices = f" Choose from: {', '.join(names)}." if names else " It takes none."
+    return UsageError(start + hint + choices)

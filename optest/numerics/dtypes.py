@@ -1,0 +1,71 @@
+"""The dtypes that optest knows, and what it needs to know of each."""
+
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ..errors import unknown_name
+
+FLOAT64, FLOAT32, FLOAT16 = np.dtype("float64"), np.dtype("float32"), np.dtype("float16")
+COMPLEX128, COMPLEX64 = np.dtype("complex128"), np.dtype("complex64")
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+FLOAT8 = (np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(ml_dtypes.float8_e5m2))
+
+_INEXACT = (FLOAT64, FLOAT32, FLOAT16, BFLOAT16, *FLOAT8, COMPLEX128, COMPLEX64)
+_INTEGERS = [np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
+DTYPES = {dtype.name: dtype for dtype in (*_INEXACT, *_INTEGERS, np.dtype(bool))}
+_KNOWN, _INEXACT_SET = frozenset(DTYPES.values()), frozenset(_INEXACT)
+
+
+def as_dtype(dtype: Any) -> np.dtype:
+    """The NumPy dtype for a dtype of NumPy, CuPy, torch or JAX, or for its name."""
+    if isinstance(dtype, np.dtype) and dtype in _KNOWN:
+        return dtype
+    name = np.dtype(dtype).name if isinstance(dtype, type | np.dtype) else str(dtype).removeprefix("torch.")
+    if name not in DTYPES:
+        raise unknown_name("dtype", name, DTYPES)
+    return DTYPES[name]
+
+
+def is_inexact(dtype: np.dtype) -> bool:
+    """Whether this is a float or complex type. NumPy's own test says no for bfloat16 and float8."""
+    return dtype in _INEXACT_SET
+
+
+def widest(dtype: np.dtype) -> np.dtype:
+    """float64 for floats, complex128 for complex; integers and bool stay as they are."""
+    if not is_inexact(dtype):
+        return dtype
+    return COMPLEX128 if dtype.kind == "c" else FLOAT64
+
+
+@cache
+def limits(dtype: np.dtype) -> Any:
+    return ml_dtypes.finfo(dtype)
+
+
+@cache
+def unit_roundoff(dtype: np.dtype) -> float:
+    """The largest relative error of rounding to `dtype`; zero for integers and bool."""
+    return float(limits(dtype).eps) / 2 if is_inexact(dtype) else 0.0
+
+
+def convert(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """`array` in `dtype`, rounded once, with no warning of overflow or NaN. It may be `array` itself."""
+    if array.dtype == dtype:
+        return array
+    with np.errstate(all="ignore"):
+        return array.astype(dtype)
+
+
+def widen(array: np.ndarray) -> np.ndarray:
+    return convert(array, widest(array.dtype))
+
+
+def ulp(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """The spacing of `dtype` at each of the float64 `values`."""
+    info = limits(dtype)
+    _, exponent = np.frexp(np.maximum(np.abs(values), float(info.smallest_normal)))
+    return np.ldexp(float(info.eps), exponent - 1)

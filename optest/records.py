@@ -1,0 +1,49 @@
+"""What each check did, as plain data, for whoever listens."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass
+class Record:
+    """One check of one operator in one dtype on one place. Functions return it when the check passes."""
+
+    operator: str
+    check: Literal["output", "grad", "double_grad", "fuzz", "close"]
+    place: str
+    dtype: str
+    library: str | None = None
+    status: Literal["passed", "failed", "skipped"] = "passed"
+    message: str = ""
+    """The failure, or the reason for the skip."""
+    tolerance_used: float = 0.0
+    """The largest error as a share of its limit: over 1 fails. It may be infinite."""
+    loosened: list[str] = field(default_factory=list)
+    """Each tolerance of the caller's that is wider than the default, and each contract field in force."""
+    notes: list[str] = field(default_factory=list)
+    """What the check could not cover, as sentences."""
+    cases: dict[str, int] = field(default_factory=dict)
+    """Generated cases by outcome: "passed", "uninformative" and "out of domain"."""
+    runs: int = 0
+    """Calls of the kernel and of its reference, forward and backward."""
+    error_map: list[list[float]] | None = None
+    """For a failure, error over limit across the first failing array, pooled to at most 48 by 96 cells."""
+
+    def note(self, sentence: str) -> None:
+        if sentence not in self.notes:
+            self.notes.append(sentence)
+
+
+record_listeners: list[Callable[[Record], None]] = []
+progress_listeners: list[Callable[[str, int, int], None]] = []
+
+
+def publish(record: Record) -> None:
+    for listener in record_listeners:
+        listener(record)
+
+
+def show_progress(activity: str, done: int, total: int) -> None:
+    for listener in progress_listeners:
+        listener(activity, done, total)
