@@ -1,0 +1,119 @@
+"""A convolution's forward, backward and double backward, from the three products that a back end computes."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, Protocol
+
+from .geometry import Array, Geometry, check_like, conv_geometry
+
+
+class Products(Protocol):
+    """What a back end computes. It is given only geometries that are not empty."""
+
+    arrays: Any
+    """NumPy or CuPy."""
+
+    def output(self, geometry: Geometry, input: Array, filter: Array) -> Array: ...
+
+    def input_grad(self, geometry: Geometry, grad_out: Array, filter: Array) -> Array: ...
+
+    def filter_grad(self, geometry: Geometry, grad_out: Array, input: Array) -> Array: ...
+
+
+class ConvKernel:
+    """The kernel of one operator on one back end, which `load` gives on first use."""
+
+    def __init__(self, op_type: str, load: Callable[[], Products]) -> None:
+        self.op_type, self._load = op_type, load
+
+    @cached_property
+    def backend(self) -> Products:
+        return self._load()
+
+    def forward(self, input: Array, filter: Array, **attrs: Any) -> Array:
+        return self.output(conv_geometry(self.op_type, input, filter, attrs), input, filter)
+
+    def backward(
+        self,
+        grad_out: Array,
+        input: Array,
+        filter: Array,
+        *,
+        needs_grad: Sequence[bool] = (True, True),
+        **attrs: Any,
+    ) -> tuple[Array, Array]:
+        return self.grads(
+            conv_geometry(self.op_type, input, filter, attrs), grad_out, input, filter, needs_grad
+        )
+
+    def double_backward(
+        self, grad_grads: Sequence[Array], grad_out: Array, input: Array, filter: Array, **attrs: Any
+    ) -> tuple[Array, Array, Array]:
+        geometry = conv_geometry(self.op_type, input, filter, attrs)
+        return self.double_grads(geometry, grad_grads, grad_out, input, filter)
+
+    def output(self, geometry: Geometry, input: Array, filter: Array) -> Array:
+        return self._output(geometry, self._gated(geometry, input, input), filter)
+
+    def grads(
+        self, geometry: Geometry, grad_out: Array, input: Array, filter: Array, needs_grad: Sequence[bool]
+    ) -> tuple[Array, Array]:
+        self._check_grad_out(geometry, grad_out)
+        grad_input = grad_filter = None
+        if needs_grad[0]:
+            grad_input = self._gated(geometry, self._input_grad(geometry, grad_out, filter), input)
+        if needs_grad[1]:
+            grad_filter = self._filter_grad(geometry, grad_out, self._gated(geometry, input, input), filter)
+        return grad_input, grad_filter
+
+    def double_grads(
+        self, geometry: Geometry, grad_grads: Sequence[Array], grad_out: Array, input: Array, filter: Array
+    ) -> tuple[Array, Array, Array]:
+        """The gradients for (grad_out, input, filter). A cotangent of None counts as zeros."""
+        self._check_grad_out(geometry, grad_out)
+        for index, (given, like) in enumerate(zip(grad_grads, (input, filter), strict=True)):
+            if given is not None:
+                check_like(self.op_type, f"grad_grads[{index}]", given, like.shape, like.dtype)
+        of_input, of_filter = grad_grads
+        terms = []
+        if of_input is None:
+            grad_filter = self._zeros(filter.shape, filter)
+        else:
+            of_input = self._gated(geometry, of_input, input)
+            terms.append(self._output(geometry, of_input, filter))
+            grad_filter = self._filter_grad(geometry, grad_out, of_input, filter)
+        if of_filter is None:
+            grad_input = self._zeros(input.shape, input)
+        else:
+            terms.append(self.output(geometry, input, of_filter))
+            grad_input = self._gated(geometry, self._input_grad(geometry, grad_out, of_filter), input)
+        total = sum(terms[1:], terms[0]) if terms else self._zeros(grad_out.shape, grad_out)
+        return total, grad_input, grad_filter
+
+    def _output(self, geometry: Geometry, input: Array, filter: Array) -> Array:
+        if geometry.is_empty:
+            return self._zeros(geometry.stored(geometry.output_shape), input)
+        return self.backend.output(geometry, input, filter)
+
+    def _input_grad(self, geometry: Geometry, grad_out: Array, filter: Array) -> Array:
+        if geometry.is_empty:
+            return self._zeros(geometry.stored(geometry.input_shape), filter)
+        return self.backend.input_grad(geometry, grad_out, filter)
+
+    def _filter_grad(self, geometry: Geometry, grad_out: Array, input: Array, filter: Array) -> Array:
+        if geometry.is_empty:
+            return self._zeros(filter.shape, filter)
+        return self.backend.filter_grad(geometry, grad_out, input)
+
+    def _gated(self, geometry: Geometry, values: Array, input: Array) -> Array:
+        """`values` where a fused relu lets `input` through. A NaN gets through."""
+        if not geometry.fuse_relu:
+            return values
+        zero = self._zeros((), input)
+        return self.backend.arrays.where(input <= zero, zero, values)
+
+    def _zeros(self, shape: tuple[int, ...], like: Array) -> Array:
+        return self.backend.arrays.zeros(shape, like.dtype)
+
+    def _check_grad_out(self, geometry: Geometry, grad_out: Array) -> None:
+        check_like(self.op_type, "grad_out", grad_out, geometry.stored(geometry.output_shape), geometry.dtype)
