@@ -1,0 +1,1 @@
+"""What the bundled CUDA kernels share: the compiler, and the engine for elementwise kernels."""
