@@ -1,0 +1,1 @@
+"""The batch on which the rule was settled."""
