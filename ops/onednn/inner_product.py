@@ -1,0 +1,188 @@
+"""fc and its gradients, through oneDNN's inner product."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..conv.geometry import check_like
+from ..dense.geometry import Geometry, fc_geometry
+from .activation import relu, relu_grad
+from .array import OneDNNArray, asarray, operand, run, zeros
+from .descriptors import Descriptor, any_format, ordered, row_major
+from .library import engine, requiring_support
+from .primitives import FORWARD_TRAINING, Primitive, Role, cached, first_fast
+
+# Blocking the weights costs about as much as it saves in a product with this many rows.
+_ROWS_THAT_REPAY_BLOCKING = 192
+# Weights with fewer elements than this are quick to convert, whatever the input's size.
+_SMALL_WEIGHTS = 1 << 16
+
+
+def fc(
+    input: Any, w: Any, bias: Any = None, *, in_num_col_dims: int = 1, activation_type: str = ""
+) -> OneDNNArray:
+    """`input`, flattened to a matrix at `in_num_col_dims`, times `w`, plus `bias`; then the activation."""
+    input, w, bias = _operands(input, w, bias)
+    geometry = fc_geometry(input, w, bias, in_num_col_dims, activation_type)
+    result = _affine(geometry, input, w, bias)
+    return relu(result) if geometry.relu else result
+
+
+def fc_grad(
+    grad_out: Any,
+    input: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    in_num_col_dims: int = 1,
+    activation_type: str = "",
+    needs_grad: Sequence[bool] = (True, True, True),
+    out: Any = None,
+) -> tuple[OneDNNArray | None, ...]:
+    """The gradients of input, w and bias. With a relu, pass the forward's result as `out` to reuse it."""
+    input, w, bias = _operands(input, w, bias)
+    grad_out = operand("fc", "grad_out", grad_out)
+    geometry = fc_geometry(input, w, bias, in_num_col_dims, activation_type)
+    check_like("fc", "grad_out", grad_out, geometry.output_shape, geometry.dtype)
+    if geometry.relu:
+        out = _affine(geometry, input, w, bias) if out is None else operand("fc", "out", out)
+        check_like("fc", "out", out, geometry.output_shape, geometry.dtype)
+        grad_out = relu_grad(grad_out, out)
+    grad = grad_out.row_major().reshaped((geometry.rows, geometry.width))
+    needs_bias = bias is not None and needs_grad[2]
+
+    grad_input = grad_w = grad_bias = None
+    if geometry.rows and geometry.depth and geometry.width:
+        source = _source(geometry, input)
+        if needs_grad[0]:
+            grad_input = _input_grad(grad, source, w)
+        if needs_grad[1]:
+            grad_w, grad_bias = _weight_grads(grad, source, needs_bias)
+    if needs_bias and grad_bias is None and geometry.rows and geometry.width:
+        grad_bias = _product(_ones((1, geometry.rows), geometry.dtype), grad)
+    wanted = needs_grad[0], needs_grad[1], needs_bias
+    return tuple(
+        None
+        if not needed
+        else zeros(like.shape, like.dtype)
+        if result is None
+        else result.reshaped(like.shape)
+        for needed, result, like in zip(
+            wanted, (grad_input, grad_w, grad_bias), (input, w, bias), strict=True
+        )
+    )
+
+
+def _operands(input: Any, w: Any, bias: Any) -> tuple[OneDNNArray, OneDNNArray, OneDNNArray | None]:
+    bias = None if bias is None else operand("fc", "bias", bias)
+    return operand("fc", "input", input), operand("fc", "w", w), bias
+
+
+def _affine(geometry: Geometry, input: OneDNNArray, w: OneDNNArray, bias: OneDNNArray | None) -> OneDNNArray:
+    if geometry.rows and geometry.depth and geometry.width:
+        return _product(_source(geometry, input), w, bias).reshaped(geometry.output_shape)
+    if bias is None:
+        return zeros(geometry.output_shape, geometry.dtype)
+    return asarray(np.broadcast_to(bias.to_numpy().ravel(), geometry.output_shape).copy())
+
+
+def _source(geometry: Geometry, input: OneDNNArray) -> OneDNNArray:
+    """The input as the primitive takes it: a matrix, or images that keep their format.
+
+    The weights must then be converted to match, so images are flattened where they are much the smaller.
+    """
+    descriptor = input.descriptor
+    are_images = 3 <= input.ndim <= 5 and len(geometry.output_shape) == 2
+    heavy_weights = geometry.width > 2 * geometry.rows and geometry.depth * geometry.width > _SMALL_WEIGHTS
+    if are_images and descriptor.is_dense and not descriptor.is_row_major and not heavy_weights:
+        return input
+    return input.row_major().reshaped((geometry.rows, geometry.depth))
+
+
+def _weights(w: OneDNNArray, source: OneDNNArray) -> OneDNNArray:
+    """[depth, width] as oneDNN has it: [width, *source.shape[1:]]."""
+    last = source.ndim - 1
+    return w.reshaped((*source.shape[1:], w.shape[1])).transposed((last, *range(last)))
+
+
+def _product(source: OneDNNArray, w: OneDNNArray, bias: OneDNNArray | None = None) -> OneDNNArray:
+    weights = _weights(w, source)
+    primitive = _forward(source.descriptor, weights.descriptor, bias is not None)
+    return run(primitive, source, weights, *([] if bias is None else [bias.reshaped(w.shape[1:])]))[0]
+
+
+def _input_grad(grad: OneDNNArray, source: OneDNNArray, w: OneDNNArray) -> OneDNNArray:
+    weights = _weights(w, source)
+    return run(_backward_data(source.descriptor, weights.descriptor), grad, weights)[0]
+
+
+def _weight_grads(grad: OneDNNArray, source: OneDNNArray, with_bias: bool) -> tuple[OneDNNArray, Any]:
+    """The row-major gradient of w, and that of the bias if it comes with it."""
+    rows, width = grad.shape
+    if grad.dtype != np.float32 and source.ndim == 2 and rows < _ROWS_THAT_REPAY_BLOCKING:
+        # In half types, backward-weights is fast only into blocks, and unblocking them would take longer.
+        return _product(source.transposed((1, 0)).row_major(), grad), None
+    weights, *bias = run(_backward_weights(source.descriptor, width, with_bias), source, grad)
+    return weights.transposed((*range(1, source.ndim), 0)).row_major(), (bias[0] if bias else None)
+
+
+def _ones(shape: tuple[int, ...], dtype: np.dtype) -> OneDNNArray:
+    return asarray(np.ones(shape, dtype))
+
+
+def _formats(source: Descriptor, weights: Descriptor) -> list[tuple[Any, Any]]:
+    """Formats for the source and the weights, the cheapest first. The library chooses those left open."""
+    any_source, any_weights = (any_format(each.shape, each.dtype) for each in (source, weights))
+    as_given = source.shape[0] < _ROWS_THAT_REPAY_BLOCKING and weights.is_dense and not weights.blocks
+    return [(source, weights)] * as_given + [(source, any_weights), (any_source, any_weights)]
+
+
+def _output(source: Descriptor, width: int) -> Descriptor:
+    return row_major((source.shape[0], width), source.dtype)
+
+
+@cached
+def _forward(source: Descriptor, weights: Descriptor, with_bias: bool) -> Primitive:
+    width = weights.shape[0]
+    bias = row_major((width,), source.dtype) if with_bias else None
+    inputs = [Role.SRC, Role.WEIGHTS] + [Role.BIAS] * with_bias
+
+    def make(*formats: Any) -> Primitive:
+        arguments = [engine(), FORWARD_TRAINING, *formats, bias, _output(source, width)]
+        return Primitive("inner_product_forward", inputs, [Role.DST], arguments)
+
+    with requiring_support("fc", source.dtype):
+        return first_fast(make, _formats(source, weights))
+
+
+@cached
+def _backward_data(source: Descriptor, weights: Descriptor) -> Primitive:
+    def make(*formats: Any) -> Primitive:
+        arguments = [
+            engine(),
+            *formats,
+            _output(source, weights.shape[0]),
+            _forward(source, weights, False).plan,
+        ]
+        return Primitive(
+            "inner_product_backward_data", [Role.DIFF_DST, Role.WEIGHTS], [Role.DIFF_SRC], arguments
+        )
+
+    with requiring_support("fc", source.dtype):
+        return first_fast(make, _formats(source, weights))
+
+
+@cached
+def _backward_weights(source: Descriptor, width: int, with_bias: bool) -> Primitive:
+    rank = len(source.shape)
+    weights = ordered((width, *source.shape[1:]), source.dtype, (*range(1, rank), 0))
+    bias = row_major((width,), source.dtype) if with_bias else None
+    outputs = [Role.DIFF_WEIGHTS] + [Role.DIFF_BIAS] * with_bias
+
+    def make(*formats: Any) -> Primitive:
+        arguments = [engine(), *formats, bias, _output(source, width), _forward(source, weights, False).plan]
+        return Primitive("inner_product_backward_weights", [Role.SRC, Role.DIFF_DST], outputs, arguments)
+
+    with requiring_support("fc", source.dtype):
+        return first_fast(make, _formats(source, weights))
