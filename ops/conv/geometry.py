@@ -1,7 +1,6 @@
 """Checks the arguments of a convolution and works out its sizes, for the kernels of every place."""
 
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -54,13 +53,21 @@ class Geometry(NamedTuple):
         return (shape[0], shape[2], shape[3], shape[1]) if self.channels_last else shape
 
 
+_CACHE_SIZE = 4096
+_cache: dict[tuple[Any, ...], Geometry] = {}
+
+
 def conv_geometry(op_type: str, input: Array, filter: Array, attrs: Mapping[str, Any]) -> Geometry:
-    """The geometry of a call, or a `UsageError` that names the bad argument. `attrs` holds all of `ATTRS`."""
-    values = [tuple(value) if type(value := attrs[name]) is list else value for name in ATTRS]
-    arguments = (op_type, input.shape, input.dtype, filter.shape, filter.dtype, *values)
-    # Only exact types are cached: (1.0, 1.0) is an error, though it equals (1, 1).
-    plain = all(type(value) in (int, bool, str) or _holds_ints(value) for value in values)
-    return (_cached_geometry if plain else _geometry)(*arguments)
+    """The geometry of a call, or a `UsageError` that names the bad argument. Missing attributes default."""
+    arrays = (input.shape, input.dtype, filter.shape, filter.dtype)
+    # A repr is cheap, works for lists, and tells a stride of 1 from one of 1.0, which is an error.
+    key = (arrays, repr(attrs))
+    geometry = _cache.get(key)
+    if geometry is None:
+        if len(_cache) >= _CACHE_SIZE:
+            _cache.clear()
+        geometry = _cache[key] = _geometry(op_type, *arrays, _Attributes(op_type, attrs))
+    return geometry
 
 
 def check_like(op_type: str, name: str, array: Array, shape: Shape, dtype: np.dtype) -> None:
@@ -78,9 +85,8 @@ def _geometry(
     dtype: np.dtype,
     filter_shape: Shape,
     filter_dtype: np.dtype,
-    *values: Any,
+    attrs: "_Attributes",
 ) -> Geometry:
-    attrs = _Attributes(op_type, dict(zip(ATTRS, values, strict=True)))
     _check_arrays(op_type, input_shape, dtype, filter_shape, filter_dtype)
     data_format = attrs.choice("data_format", "NCHW", "NHWC", "AnyLayout")
     if data_format == "NHWC":
@@ -126,13 +132,6 @@ def _geometry(
     )
 
 
-_cached_geometry = lru_cache(maxsize=4096, typed=True)(_geometry)
-
-
-def _holds_ints(value: Any) -> bool:
-    return type(value) is tuple and set(map(type, value)) == {int}
-
-
 def _same_padding(size: int, window: int, stride: int) -> Pair:
     total = max((-(-size // stride) - 1) * stride + window - size, 0)
     return total // 2, total - total // 2
@@ -175,8 +174,11 @@ def _check_channels(op_type: str, channels: int, filter_shape: Shape, groups: in
 class _Attributes:
     """Reads each attribute as the kind of value that it must be."""
 
-    def __init__(self, op_type: str, values: dict[str, Any]) -> None:
-        self.op_type, self.values = op_type, values
+    def __init__(self, op_type: str, given: Mapping[str, Any]) -> None:
+        for name in given:
+            if name not in ATTRS:
+                raise UsageError(f"{op_type} has no attribute {name!r}. Choose from: {', '.join(ATTRS)}.")
+        self.op_type, self.values = op_type, {**ATTRS, **given}
 
     def choice(self, name: str, *choices: str) -> str:
         value = self.values[name]
@@ -204,9 +206,9 @@ class _Attributes:
         return tuple(map(int, items))
 
     def _error(self, name: str, wanted: str) -> UsageError:
-        value = self.values[name]
-        shown = list(value) if isinstance(value, tuple) else value
-        return UsageError(f"{self.op_type} needs {name} to be {wanted}, but got {name}={shown!r}.")
+        return UsageError(
+            f"{self.op_type} needs {name} to be {wanted}, but got {name}={self.values[name]!r}."
+        )
 
 
 def _is_integer(value: Any, lowest: int) -> bool:

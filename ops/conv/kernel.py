@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, Protocol
 
+import numpy as np
+
 from .geometry import Array, Geometry, check_like, conv_geometry
 
 
@@ -17,7 +19,8 @@ class Products(Protocol):
 
     def input_grad(self, geometry: Geometry, grad_out: Array, filter: Array) -> Array: ...
 
-    def filter_grad(self, geometry: Geometry, grad_out: Array, input: Array) -> Array: ...
+    def filter_grad(self, geometry: Geometry, grad_out: Array, input: Array, filter: Array) -> Array:
+        """Only the layout of `filter` matters."""
 
 
 class ConvKernel:
@@ -87,7 +90,8 @@ class ConvKernel:
         else:
             terms.append(self.output(geometry, input, of_filter))
             grad_input = self._gated(geometry, self._input_grad(geometry, grad_out, of_filter), input)
-        total = sum(terms[1:], terms[0]) if terms else self._zeros(grad_out.shape, grad_out)
+        with np.errstate(all="ignore"):
+            total = sum(terms[1:], terms[0]) if terms else self._zeros(grad_out.shape, grad_out)
         return total, grad_input, grad_filter
 
     def _output(self, geometry: Geometry, input: Array, filter: Array) -> Array:
@@ -103,14 +107,15 @@ class ConvKernel:
     def _filter_grad(self, geometry: Geometry, grad_out: Array, input: Array, filter: Array) -> Array:
         if geometry.is_empty:
             return self._zeros(filter.shape, filter)
-        return self.backend.filter_grad(geometry, grad_out, input)
+        return self.backend.filter_grad(geometry, grad_out, input, filter)
 
     def _gated(self, geometry: Geometry, values: Array, input: Array) -> Array:
         """`values` where a fused relu lets `input` through. A NaN gets through."""
         if not geometry.fuse_relu:
             return values
         zero = self._zeros((), input)
-        return self.backend.arrays.where(input <= zero, zero, values)
+        with np.errstate(invalid="ignore"):
+            return self.backend.arrays.where(input <= zero, zero, values)
 
     def _zeros(self, shape: tuple[int, ...], like: Array) -> Array:
         return self.backend.arrays.zeros(shape, like.dtype)

@@ -1,4 +1,4 @@
-"""Convolution as matrix products over unfolded windows, on NumPy or CuPy arrays. Half types sum in float32."""
+"""Convolution as matrix products over unfolded windows, on NumPy or CuPy arrays."""
 
 from collections.abc import Iterator
 from math import prod
@@ -13,7 +13,7 @@ _CHUNK_ELEMENTS = 1 << 21
 
 
 class Unfolded:
-    """The three products, in the array library `arrays`."""
+    """The three products, in the array library `arrays`. Half types accumulate in float32."""
 
     def __init__(self, arrays: Any) -> None:
         self.arrays = arrays
@@ -37,7 +37,7 @@ class Unfolded:
         return result
 
     @np.errstate(all="ignore")
-    def filter_grad(self, geometry: Geometry, grad_out: Array, input: Array) -> Array:
+    def filter_grad(self, geometry: Geometry, grad_out: Array, input: Array, filter: Array) -> Array:
         total = self.arrays.zeros(geometry.filter_shape, _accumulator(geometry))
         for images in _chunks(geometry):
             columns = self._unfold(geometry, input[images]).swapaxes(2, 3)
