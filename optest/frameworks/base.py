@@ -1,8 +1,8 @@
 """What optest needs to know of an array library."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,8 @@ import numpy as np
 from ..errors import UsageError
 
 Array = Any
-Allocate = Callable[[tuple[int, ...], np.dtype], Array]
+Allocate = Callable[[int], tuple[Array, int]]
+"""Takes a size in bytes. Returns a poisoned uint8 array, and where in it the usable bytes start."""
 
 
 class Device(NamedTuple):
@@ -29,8 +30,8 @@ class Framework(ABC):
     """Whether `vjp` is implemented."""
     has_views = False
     """Whether `view` and `layout` are implemented, which the layout and fence checks need."""
-    fences: str = ""
-    """Which allocations `intercept_allocations` reaches, in words, for the report."""
+    unfenced = "the kernel's allocations"
+    """The memory that `intercept_allocations` does not reach, in words, for the report."""
 
     @abstractmethod
     def owns(self, value: object) -> bool:
@@ -54,33 +55,51 @@ class Framework(ABC):
         return Device(self.places[0])
 
     def activate(self, device: Device, *, wide: bool) -> AbstractContextManager[object]:
-        """Make `device` current while arrays are made and code runs; `wide` says that float64 is in use."""
+        """Make `device` current while arrays are made and code runs; `wide` says that 64 bits are in use."""
         return nullcontext()
 
-    def vjp(self, function: Callable[..., Sequence[Array]], inputs: Sequence[Array]) -> Any:
-        """Return `function(*inputs)`, and a function from its cotangents to the gradients of `inputs`.
+    def vjp(self, function: Callable[..., Sequence[Array]], inputs: Sequence[Array], cotangents: Sequence[Array]) -> list[Array]:
+        """The gradients of `inputs`, given a cotangent (None for an integer) for each of `function(*inputs)`.
 
-        The cotangent of an integer output is None. Complex gradients are conjugated, as torch's are.
+        Complex gradients are conjugated, as torch's are. An input that nothing depends on may get None.
         """
         raise UsageError(f"{self.name} cannot differentiate an operator: pass backward=.")
 
-    def view(self, flat: Array, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Array:
-        """A view of a one-dimensional array. `strides` and `offset` count elements."""
+    def wants_grad(self, array: Array) -> bool:
+        """Whether the caller marked this array as one to differentiate."""
+        return False
+
+    def view(self, memory: Array, dtype: np.dtype, shape: Sequence[int], strides: Sequence[int], start: int) -> Array:
+        """A view of a uint8 array, from byte `start` on. `strides` count elements."""
         raise NotImplementedError
 
-    def layout(self, array: Array) -> tuple[tuple[int, ...], int]:
+    def layout(self, array: Array) -> tuple[Sequence[int], int]:
         """The array's strides in bytes, and the address of its first element."""
         raise NotImplementedError
 
-    @contextmanager
-    def intercept_allocations(self, device: Device, allocate: Allocate) -> Iterator[None]:
-        """While this is open, the uninitialised arrays that a kernel asks for come from `allocate`."""
-        yield
+    def filled(self, size: int, word: int, device: Device) -> Array:
+        """A uint8 array of `size` bytes that repeat a 16-bit `word`."""
+        return self.from_numpy(filled_bytes(size, word), device)
 
-    def side_stream(self, device: Device) -> AbstractContextManager[Callable[[Array, Array], None]] | None:
-        """Make a new stream current, and give `copy(target, source)`, which runs on it after a delay."""
+    def intercept_allocations(self, device: Device, allocate: Allocate) -> AbstractContextManager[object]:
+        """While this is open, the uninitialised memory that a kernel asks for comes from `allocate`."""
+        return nullcontext()
+
+    def side_stream(self, device: Device, delay: float) -> AbstractContextManager[object] | None:
+        """Make another stream current, and hold it up for `delay` seconds. None where there are no streams."""
         return None
 
-    def compare_on_device(self, actual: Array, expected: Array) -> Any:
-        """Both arrays as CuPy arrays that share their memory, or None if they are not on a GPU."""
+    def intercept_angles(self, change: Callable[[Array], Array]) -> AbstractContextManager[object]:
+        """While this is open, `change` is applied to the argument of each periodic function."""
+        return nullcontext()
+
+    def on_device(self, function: Callable[..., Any]) -> Callable[..., Any] | None:
+        """`function` as it runs on this library's GPU arrays, its first argument bound to their namespace."""
         return None
+
+
+def filled_bytes(size: int, word: int) -> np.ndarray:
+    """Host memory that repeats a 16-bit word, and starts on a cache line."""
+    words = np.full(size // 2 + 32, word, np.uint16).view(np.uint8)
+    start = -words.ctypes.data % 64
+    return words[start : start + size]

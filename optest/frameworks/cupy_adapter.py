@@ -1,24 +1,41 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial
+from typing import Any
 
 import cupy
 import numpy as np
 
 from ..errors import Unsupported
-from .base import Array, Device, Framework
+from .base import Allocate, Array, Device, Framework
+from .patching import patched_angles
+
+_WAIT = """
+extern "C" __global__ void hold(long long cycles) {
+    for (long long start = clock64(); clock64() - start < cycles;) {}
+}
+"""
 
 
 class Adapter(Framework):
     name = "cupy"
     places = ("cuda",)
+    has_views = True
+    unfenced = ""
 
     def owns(self, value: object) -> bool:
         return isinstance(value, cupy.ndarray)
 
     def to_numpy(self, array: Array) -> np.ndarray:
-        return array.get()
+        if array.flags.c_contiguous or not array.size:
+            return array.get()
+        # CuPy has no copy kernel for float8, so the bits travel as integers.
+        return array.view(f"u{array.itemsize}" if array.itemsize < 4 else array.dtype).get().view(array.dtype)
 
     def from_numpy(self, array: np.ndarray, device: Device) -> Array:
-        return cupy.asarray(array)
+        result = cupy.empty(array.shape, array.dtype)
+        result.set(np.asarray(array, order="C"))
+        return result
 
     def devices(self, place: str) -> Sequence[str]:
         runtime = cupy.cuda.runtime
@@ -27,3 +44,53 @@ class Adapter(Framework):
         except runtime.CUDARuntimeError as error:
             raise Unsupported(f"No CUDA device was found ({error}).") from None
         return [runtime.getDeviceProperties(index)["name"].decode() for index in range(count)]
+
+    def device_of(self, array: Array) -> Device:
+        return Device("cuda", array.device.id)
+
+    def activate(self, device: Device, *, wide: bool) -> AbstractContextManager[object]:
+        return cupy.cuda.Device(device.number)
+
+    def view(self, memory: Array, dtype: np.dtype, shape: Sequence[int], strides: Sequence[int], start: int) -> Array:
+        return cupy.ndarray(shape, dtype, memory.data + start, tuple(s * dtype.itemsize for s in strides))
+
+    def layout(self, array: Array) -> tuple[Sequence[int], int]:
+        return array.strides, array.data.ptr
+
+    def filled(self, size: int, word: int, device: Device) -> Array:
+        return cupy.full(size // 2, word, np.uint16).view(np.uint8)
+
+    def intercept_allocations(self, device: Device, allocate: Allocate) -> AbstractContextManager[object]:
+        outer = cupy.cuda.get_allocator()
+
+        def allocator(size: int) -> Any:
+            with cupy.cuda.using_allocator(outer):
+                if not size:
+                    return outer(size)
+                memory, start = allocate(size)
+            return memory.data + start
+
+        return cupy.cuda.using_allocator(allocator)
+
+    @contextmanager
+    def side_stream(self, device: Device, delay: float) -> Iterator[None]:
+        stream, hold, cycles_per_second = _side_stream(device.number)
+        cupy.cuda.get_current_stream().synchronize()
+        with stream:
+            hold((1,), (1,), (np.int64(delay * cycles_per_second),))
+            try:
+                yield
+            finally:
+                cupy.cuda.runtime.deviceSynchronize()
+
+    def intercept_angles(self, change: Callable[[Array], Array]) -> AbstractContextManager[object]:
+        return patched_angles([cupy, np], change)
+
+    def on_device(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return partial(function, cupy)
+
+
+@cache
+def _side_stream(number: int) -> tuple[Any, Any, float]:
+    clock_khz = cupy.cuda.Device(number).attributes["ClockRate"]
+    return cupy.cuda.Stream(non_blocking=True), cupy.RawKernel(_WAIT, "hold"), clock_khz * 1e3

@@ -13,7 +13,7 @@ COMPLEX128, COMPLEX64 = np.dtype("complex128"), np.dtype("complex64")
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOAT8 = (np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(ml_dtypes.float8_e5m2))
 
-_INEXACT = (FLOAT64, FLOAT32, FLOAT16, BFLOAT16, *FLOAT8, COMPLEX128, COMPLEX64)
+_INEXACT: tuple[np.dtype, ...] = (FLOAT64, FLOAT32, FLOAT16, BFLOAT16, *FLOAT8, COMPLEX128, COMPLEX64)
 _INTEGERS = [np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 DTYPES = {dtype.name: dtype for dtype in (*_INEXACT, *_INTEGERS, np.dtype(bool))}
 _KNOWN, _INEXACT_SET = frozenset(DTYPES.values()), frozenset(_INEXACT)
@@ -69,3 +69,26 @@ def ulp(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     info = limits(dtype)
     _, exponent = np.frexp(np.maximum(np.abs(values), float(info.smallest_normal)))
     return np.ldexp(float(info.eps), exponent - 1)
+
+
+def with_precision(dtype: np.dtype, precision: np.dtype) -> np.dtype:
+    """`dtype` changed to the float type `precision`. Complex stays complex; integers and bool stay."""
+    if not is_inexact(dtype):
+        return dtype
+    if dtype.kind == "c":
+        return COMPLEX128 if precision in (FLOAT64, COMPLEX128) else COMPLEX64
+    return precision
+
+
+def fits(values: np.ndarray, dtype: np.dtype) -> bool:
+    """Whether `dtype` holds every one of the wide `values` exactly."""
+    return np.array_equal(widen(convert(values, dtype)), values, equal_nan=True)
+
+
+def same_bits(first: np.ndarray, second: np.ndarray) -> bool:
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    if first.nbytes < 1 << 20:
+        return first.tobytes() == second.tobytes()
+    word = f"u{min(first.itemsize, 8)}"
+    return np.array_equal(np.ascontiguousarray(first).view(word), np.ascontiguousarray(second).view(word))

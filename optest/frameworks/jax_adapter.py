@@ -1,0 +1,72 @@
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..errors import Unsupported
+from .base import Array, Device, Framework
+from .patching import patched_angles
+
+
+class Adapter(Framework):
+    name = "jax"
+    places = ("cpu", "cuda")
+    differentiates = True
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, jax.Array)
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        return np.asarray(array)
+
+    def from_numpy(self, array: np.ndarray, device: Device) -> Array:
+        return jax.device_put(array, _device(device))
+
+    def devices(self, place: str) -> Sequence[str]:
+        try:
+            return [device.device_kind for device in jax.devices(place)]
+        except RuntimeError:
+            raise Unsupported(f"JAX finds no {place} device.") from None
+
+    def device_of(self, array: Array) -> Device:
+        device = min(array.devices(), key=lambda device: device.id)
+        place = "cuda" if device.platform == "gpu" else device.platform
+        return Device(place, jax.devices(place).index(device))
+
+    @contextmanager
+    def activate(self, device: Device, *, wide: bool) -> Iterator[None]:
+        # Without this JAX silently makes float32 of float64.
+        with jax.enable_x64(wide or jax.config.jax_enable_x64), jax.default_device(_device(device)):
+            yield
+
+    def vjp(self, function: Callable[..., Sequence[Array]], inputs: Sequence[Array], cotangents: Sequence[Array]) -> list[Array]:
+        def differentiable(*arrays: Array) -> list[Array]:
+            return [out for out, c in zip(function(*arrays), cotangents, strict=True) if c is not None]
+
+        outputs, pull_back = jax.vjp(differentiable, *inputs)
+        seeds = zip(outputs, [c for c in cotangents if c is not None], strict=True)
+        return [_conjugate(grad) for grad in pull_back([_conjugate(c).astype(out.dtype) for out, c in seeds])]
+
+    def intercept_angles(self, change: Callable[[Array], Array]) -> AbstractContextManager[object]:
+        # A jitted reference would keep the stand-ins in its compiled form.
+        @contextmanager
+        def uncompiled() -> Iterator[None]:
+            with jax.disable_jit(), patched_angles([jnp], change):
+                yield
+
+        return uncompiled()
+
+    def on_device(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return partial(function, jnp)
+
+
+def _device(device: Device) -> Any:
+    return jax.devices(device.place)[device.number]
+
+
+def _conjugate(array: Array) -> Array:
+    return array.conj() if jnp.iscomplexobj(array) else array

@@ -1,0 +1,142 @@
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..errors import Unsupported
+from ..numerics.dtypes import as_dtype
+from .base import Allocate, Array, Device, Framework
+from .patching import patched, patched_angles
+
+_EMPTIES = [(torch, "empty"), (torch, "empty_like"), (torch, "empty_strided"), (torch.Tensor, "new_empty")]
+_CYCLES_PER_SECOND = 2e9
+_empty = torch.empty
+
+
+class Adapter(Framework):
+    name = "torch"
+    places = ("cpu", "cuda")
+    differentiates = True
+    has_views = True
+    unfenced = "torch memory not made by torch.empty, empty_like, empty_strided or new_empty"
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        dtype = _numpy_dtype(array.dtype)
+        array = array.to_dense() if array.layout != torch.strided else array
+        if _is_native(dtype):
+            return array.numpy(force=True)
+        bits = array.detach().resolve_neg().view(_torch_dtype(np.dtype(f"i{dtype.itemsize}")))
+        return bits.numpy(force=True).view(dtype)
+
+    def from_numpy(self, array: np.ndarray, device: Device) -> Array:
+        if _is_native(array.dtype):
+            tensor = torch.from_numpy(array)
+        else:
+            tensor = torch.from_numpy(array.view(f"i{array.itemsize}")).view(_torch_dtype(array.dtype))
+        return tensor if device.place == "cpu" else tensor.to(torch.device(*device))
+
+    def devices(self, place: str) -> Sequence[str]:
+        if place == "cpu":
+            return super().devices(place)
+        if not torch.cuda.is_available():
+            raise Unsupported("torch finds no CUDA device.")
+        return [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+
+    def device_of(self, array: Array) -> Device:
+        return Device(array.device.type, array.device.index or 0)
+
+    def activate(self, device: Device, *, wide: bool) -> AbstractContextManager[object]:
+        return torch.cuda.device(device.number) if device.place == "cuda" else nullcontext()
+
+    def vjp(self, function: Callable[..., Sequence[Array]], inputs: Sequence[Array], cotangents: Sequence[Array]) -> list[Array]:
+        # Arguments that are in a graph already belong to a second-order check, which needs it to go on.
+        nested = any(array is not None and array.requires_grad for array in (*inputs, *cotangents))
+        leaves = [array if array.requires_grad else array.detach().requires_grad_() for array in inputs]
+        with torch.enable_grad():
+            pairs = zip(function(*leaves), cotangents, strict=True)
+            linked = [(out, c) for out, c in pairs if c is not None and getattr(out, "requires_grad", False)]
+            if not linked:
+                return [None] * len(leaves)
+            outputs, seeds = zip(*linked, strict=True)
+            return list(torch.autograd.grad(outputs, leaves, seeds, allow_unused=True, create_graph=nested))
+
+    def wants_grad(self, array: Array) -> bool:
+        return array.requires_grad
+
+    def view(self, memory: Array, dtype: np.dtype, shape: Sequence[int], strides: Sequence[int], start: int) -> Array:
+        return _over(memory, _torch_dtype(dtype), shape, strides, start)
+
+    def layout(self, array: Array) -> tuple[Sequence[int], int]:
+        return [stride * array.itemsize for stride in array.stride()], array.data_ptr()
+
+    def filled(self, size: int, word: int, device: Device) -> Array:
+        if device.place == "cpu":
+            return super().filled(size, word, device)
+        signed = int(np.uint16(word).view(np.int16))
+        return torch.full((size // 2,), signed, dtype=torch.int16, device=torch.device(*device)).view(torch.uint8)
+
+    def intercept_allocations(self, device: Device, allocate: Allocate) -> AbstractContextManager[object]:
+        def stand_in(name: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            tensor = original(*args, **kwargs)
+            if torch.compiler.is_compiling() or type(tensor) is not torch.Tensor or "out" in kwargs:
+                return tensor
+            plain = tensor.layout == torch.strided and not tensor.requires_grad and not kwargs.get("pin_memory")
+            if not plain or not tensor.numel() or self.device_of(tensor) != device:
+                return tensor
+            if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+                return tensor
+            memory, start = allocate(tensor.untyped_storage().nbytes())
+            return _over(memory, tensor.dtype, tensor.shape, tensor.stride(), start)
+
+        return patched(_EMPTIES, stand_in)
+
+    def side_stream(self, device: Device, delay: float) -> AbstractContextManager[object] | None:
+        return _held_stream(device.number, delay) if device.place == "cuda" else None
+
+    def intercept_angles(self, change: Callable[[Array], Array]) -> AbstractContextManager[object]:
+        return patched_angles([torch, torch.Tensor], change)
+
+    def on_device(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return torch.no_grad()(partial(function, torch))
+
+
+def _over(memory: Array, dtype: Any, shape: Sequence[int], strides: Sequence[int], start: int) -> Array:
+    # set_ shares the storage without making an autograd view, which custom functions may not change.
+    tensor = _empty(0, dtype=dtype, device=memory.device)
+    return tensor.set_(memory.untyped_storage(), start // dtype.itemsize, shape, strides)
+
+
+@contextmanager
+def _held_stream(number: int, delay: float) -> Iterator[None]:
+    torch.cuda.synchronize(number)
+    with torch.cuda.stream(_side_stream(number)):
+        torch.cuda._sleep(int(delay * _CYCLES_PER_SECOND))
+        try:
+            yield
+        finally:
+            torch.cuda.synchronize(number)
+
+
+@cache
+def _side_stream(number: int) -> Any:
+    return torch.cuda.Stream(number)
+
+
+@cache
+def _is_native(dtype: np.dtype) -> bool:
+    """Whether torch and NumPy exchange this dtype directly."""
+    return dtype.isbuiltin == 1
+
+
+_numpy_dtype = cache(as_dtype)
+
+
+@cache
+def _torch_dtype(dtype: np.dtype) -> Any:
+    return getattr(torch, dtype.name)

@@ -1,0 +1,119 @@
+"""Names the shape of an error, when the data shows one."""
+
+import math
+
+import numpy as np
+
+from .blocks import norm, sample
+from .dtypes import BFLOAT16, FLOAT16, FLOAT32, fits, is_inexact, unit_roundoff, widen
+
+_WHOLE_ARRAY_LIMIT = 1 << 20
+_MAP_SHAPE = (48, 96)
+
+
+@np.errstate(all="ignore")
+def describe_pattern(actual: np.ndarray, expected: np.ndarray, wrong: np.ndarray | None, noise: float) -> str:
+    """`wrong` marks the elements over their limit, if any are; `noise` is the relative error that is honest."""
+    if expected.size < 2:
+        return ""
+    place = "" if wrong is None else _location(wrong)
+    if wrong is not None and (place or np.count_nonzero(wrong) < wrong.size / 8):
+        found = sample(actual[wrong]), sample(expected[wrong])
+        return "; ".join(filter(None, [place, _relation(*found, noise)]))
+    return (
+        _relation(sample(actual), sample(expected), noise)
+        or (_rearrangement(actual, expected, noise) if expected.size <= _WHOLE_ARRAY_LIMIT else "")
+        or _lower_precision(sample(actual), sample(expected))
+    )
+
+
+def _location(wrong: np.ndarray) -> str:
+    count, flat = int(np.count_nonzero(wrong)), wrong.reshape(-1)
+    tail = wrong.size - int(flat.argmax())
+    columns = wrong.any(axis=tuple(range(wrong.ndim - 1)))
+    width = columns.size - int(columns.argmax())
+    rows = np.flatnonzero(wrong.any(axis=-1))
+    if rows.size > 1 and width <= columns.size / 2 and count >= 0.5 * width * rows.size:
+        return f"only the tail of each row is wrong (the last {width} of {columns.size} columns)"
+    whole_rows = wrong.ndim > 1 and columns.size > 1 and count >= 0.5 * rows.size * columns.size
+    if whole_rows and rows.size < wrong.size / columns.size * 0.7:
+        listed = ", ".join(map(str, rows[:6])) + (", ..." if rows.size > 6 else "")
+        tail_rows = ", the tail" if rows[0] + rows.size == wrong.size // columns.size else ""
+        return f"only some rows are wrong ({listed} of {wrong.size // columns.size}{tail_rows})"
+    if tail <= wrong.size / 2 and count >= 0.5 * tail:
+        return f"only the tail is wrong (the last {tail} of {wrong.size} elements)"
+    return ""
+
+
+def _explains(model: np.ndarray, actual: np.ndarray, expected: np.ndarray, noise: float) -> bool:
+    """Whether `model` accounts for the error, down to rounding."""
+    left = norm(actual - model)
+    return left <= noise * norm(actual) and left <= 0.4 * norm(actual - expected)
+
+
+def _relation(actual: np.ndarray, expected: np.ndarray, noise: float) -> str:
+    actual, expected = widen(actual) * 1.0, widen(expected) * 1.0
+    if np.isnan(actual).all():
+        return "the wrong values are NaN"
+    if not actual.any():
+        return "the wrong values are zero"
+    finite = np.isfinite(actual) & np.isfinite(expected)
+    actual, expected = actual[finite], expected[finite]
+    if _explains(-expected, actual, expected, noise) and actual.size:
+        return "the sign is flipped"
+    if np.unique(expected).size < 3:
+        return ""
+    factor, offset = np.vdot(expected, actual) / np.vdot(expected, expected), np.mean(actual - expected)
+    if _explains(factor * expected, actual, expected, noise):
+        return f"off by a constant factor of {_factor(factor)}"
+    if _explains(expected + offset, actual, expected, noise):
+        return f"off by a constant offset of {offset:.4g}"
+    if _explains(np.copysign(abs(expected), actual.real), actual, expected, noise):
+        return "the magnitudes are right, but some signs are flipped"
+    return ""
+
+
+def _factor(factor: complex) -> str:
+    return f"{factor:.{4 if abs(factor - 1) > 2e-3 else 10}g}"
+
+
+def _rearrangement(actual: np.ndarray, expected: np.ndarray, noise: float) -> str:
+    actual, expected = widen(actual) * 1.0, widen(expected) * 1.0
+    if expected.ndim > 1:
+        swapped = expected.shape[:-2] + expected.shape[:-3:-1]
+        models = expected.swapaxes(-1, -2), expected.reshape(swapped).swapaxes(-1, -2), expected.T
+        if any(_explains(model.reshape(actual.shape), actual, expected, noise) for model in models):
+            return "the result is transposed"
+        factors = (actual * expected.conj()).sum(-1, keepdims=True) / (abs(expected) ** 2).sum(-1, keepdims=True)
+        if expected.shape[-1] > 2 and _explains(factors * expected, actual, expected, noise):
+            return f"each row is off by one factor ({_factor(factors.min())} to {_factor(factors.max())})"
+    left = norm(np.sort(actual, axis=None) - np.sort(expected, axis=None))
+    if left <= noise * norm(actual) / 2 and left <= 0.02 * norm(actual - expected):
+        return "the right values are in the wrong places"
+    return ""
+
+
+def _lower_precision(actual: np.ndarray, expected: np.ndarray) -> str:
+    if not is_inexact(actual.dtype) or actual.dtype.kind == "c" or actual.size < 16:
+        return ""
+    own, actual, expected = unit_roundoff(actual.dtype), widen(actual), widen(expected)
+    error = actual - expected
+    size = norm(error) / (norm(expected) or math.inf)
+    # Rounding noise is everywhere, and takes either sign.
+    noisy = np.count_nonzero(error) > 0.5 * np.count_nonzero(expected) and abs(np.sign(error).mean()) < 0.3
+    for dtype, name in ((BFLOAT16, "bfloat16"), (FLOAT16, "float16 or TF32"), (FLOAT32, "float32")):
+        if unit_roundoff(dtype) > own and size < 2 * unit_roundoff(dtype):
+            if fits(actual, dtype) and not fits(expected, dtype):
+                return f"lower precision: every value is a {dtype}"
+            if noisy and size > 0.25 * unit_roundoff(dtype):
+                return f"lower precision: the errors are the size of {name} rounding"
+    return ""
+
+
+def error_map(excess: np.ndarray) -> list[list[float]]:
+    """The largest figure in each cell of a small grid laid over the array's rows and columns."""
+    grid = excess.reshape(-1, excess.shape[-1] if excess.ndim else 1)
+    for axis, cells in reversed(list(enumerate(_MAP_SHAPE))):
+        starts = np.unique(np.arange(cells) * grid.shape[axis] // cells)
+        grid = np.maximum.reduceat(grid, starts, axis=axis)
+    return grid.astype(float).round(3).tolist()

@@ -1,0 +1,55 @@
+"""Errors too small for the limits, and too regular for honest rounding."""
+
+import numpy as np
+
+from .dtypes import BFLOAT16, FLOAT16, convert, ulp, unit_roundoff, widen
+from .tolerances import Standard
+
+# Distinct values that must show a signature. By chance, each does so at most half of the time.
+_WITNESSES = 32
+# In unit roundoffs. A backward that reuses a rounded logarithm can be off by 8 along a whole row.
+_BIAS = 12
+
+
+def crude_rounding(actual: np.ndarray, expected: np.ndarray, standard: Standard) -> str:
+    """Say how `actual` was rounded, if it is just what a cruder rounding of `expected` gives."""
+    storage = standard.storage
+    if storage.itemsize > 2 or actual.dtype != storage or expected.itemsize <= storage.itemsize:
+        return ""
+    if standard.row.unit_roundoff > unit_roundoff(storage):
+        return ""
+    actual, expected = widen(actual), widen(expected)
+    normal = np.isfinite(actual) & np.isfinite(expected) & (np.abs(expected) >= standard.smallest_normal)
+    actual, expected = actual[normal], expected[normal]
+    nearest = widen(convert(expected, storage))
+    differing = expected[actual != nearest]
+    if differing.size < _WITNESSES or (differing := np.unique(differing)).size < _WITNESSES:
+        return ""
+    if storage == FLOAT16 and np.array_equal(actual, widen(convert(actual, BFLOAT16))):
+        return "every value is a bfloat16: the result went through that type"
+    step = ulp(expected, storage)
+    # A constant factor can pass for truncation in one part of a binade, but not in both.
+    mantissas = np.abs(np.frexp(differing)[0])
+    spread = min(np.count_nonzero(mantissas < 0.65), np.count_nonzero(mantissas > 0.8)) >= _WITNESSES // 4
+    if spread and np.mean(actual == np.trunc(expected / step) * step) >= 0.99:
+        return "every value is truncated toward zero, not rounded to nearest"
+    return ""
+
+
+def shared_bias(
+    actual: np.ndarray, expected: np.ndarray, standard: Standard, sensitivity: np.ndarray | None
+) -> str:
+    """Say so if most well-conditioned entries, however small, are off in one direction."""
+    actual, expected = widen(actual), widen(expected)
+    # Zeros are left out: they are what a saturated output, once rounded, honestly gives.
+    judged = (np.abs(expected) >= standard.smallest_normal) & (actual != 0) & np.isfinite(expected)
+    if sensitivity is not None:
+        judged &= 2 * np.abs(expected) >= sensitivity
+    if np.count_nonzero(judged) < 2 * _WITNESSES:
+        return ""
+    errors = (actual[judged] / expected[judged]).real - 1
+    limit = max(_BIAS * standard.row.unit_roundoff, standard.limits.relative)
+    for direction, share in (("large", np.mean(errors > limit)), ("small", np.mean(errors < -limit))):
+        if share >= 0.75:
+            return f"{share:.0%} of its entries are too {direction}, typically by {abs(np.median(errors)):.2%}"
+    return ""
