@@ -1,0 +1,141 @@
+"""A run's results. These fields are the JSON format: add to them freely, but change none within a version."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ...records import Record
+
+FORMAT, VERSION = "optest-report", 1
+UNBOUNDED = 1e300
+"""Stands for an infinite or NaN ratio, which JSON cannot hold, and still compares as over the limit."""
+
+
+class Subject(NamedTuple):
+    """One thing that can be checked."""
+
+    operator: str
+    check: str
+    place: str
+    library: str | None
+    dtype: str
+
+    @property
+    def where(self) -> str:
+        return f"{self.place} ({self.library})" if self.library not in (None, self.place) else self.place
+
+    def __str__(self) -> str:
+        return f"{self.operator} {self.check} on {self.where} in {self.dtype}"
+
+
+@dataclass
+class Check:
+    """The records of one test that have the same subject and status."""
+
+    operator: str
+    check: str
+    place: str
+    dtype: str
+    library: str | None = None
+    status: str = "passed"
+    """"passed", "failed", "skipped", or "xfailed" for a failure that its test expected."""
+    message: str = ""
+    count: int = 1
+    tolerance_used: float = 0.0
+    loosened: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    cases: dict[str, int] = field(default_factory=dict)
+    runs: int = 0
+    error_map: list[list[float]] | None = None
+
+    @classmethod
+    def from_record(cls, record: Record) -> "Check":
+        """A copy that holds only what JSON can: a record may have NumPy scalars and infinities."""
+        rows = record.error_map
+        return cls(
+            operator=str(record.operator),
+            check=record.check,
+            place=str(record.place).partition(":")[0],
+            dtype=str(record.dtype),
+            library=record.library,
+            status=record.status,
+            message=record.message,
+            tolerance_used=_bounded(record.tolerance_used),
+            loosened=list(record.loosened),
+            notes=list(record.notes),
+            cases={outcome: int(count) for outcome, count in record.cases.items()},
+            runs=int(record.runs),
+            error_map=None if rows is None else [[_bounded(ratio) for ratio in row] for row in rows],
+        )
+
+    @property
+    def subject(self) -> Subject:
+        return Subject(self.operator, self.check, self.place, self.library, self.dtype)
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        return self.subject, self.status, self.message if self.status == "skipped" else ""
+
+    def absorb(self, earlier: "Check") -> None:
+        """Add in an earlier check. The later message stays: a shrinker's last failure is its smallest."""
+        self.count += earlier.count
+        self.runs += earlier.runs
+        self.tolerance_used = max(self.tolerance_used, earlier.tolerance_used)
+        self.loosened = list(dict.fromkeys(earlier.loosened + self.loosened))
+        self.notes = list(dict.fromkeys(earlier.notes + self.notes))
+        self.cases = dict(Counter(earlier.cases) + Counter(self.cases))
+
+
+@dataclass
+class Outcome:
+    """What became of one pytest test."""
+
+    id: str
+    status: str = "not run"
+    """"passed", "failed", "skipped", "xfailed" or "not run"."""
+    message: str = ""
+    duration: float = 0.0
+    worker: str | None = None
+    checks: list[Check] = field(default_factory=list)
+
+
+@dataclass
+class Host:
+    name: str
+    devices: dict[str, list[str]] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+    missing: dict[str, str] = field(default_factory=dict)
+    """Why each absent place or library is absent."""
+
+
+@dataclass
+class Report:
+    started: str
+    duration: float
+    options: dict[str, Any]
+    hosts: list[Host]
+    problems: list[str]
+    """What fails the run without failing a test."""
+    warnings: list[str]
+    tests: list[Outcome]
+    never_tested: list[Subject]
+
+
+def each_check(tests: Iterable[Outcome]) -> Iterator[tuple[Outcome, Check]]:
+    return ((test, check) for test in tests for check in test.checks)
+
+
+def to_json(value: Any) -> str:
+    """Strict JSON, in ASCII, of data that may hold these dataclasses."""
+    return json.dumps(value, default=vars, allow_nan=False)
+
+
+def _bounded(ratio: float) -> float:
+    ratio = float(ratio)
+    if not ratio < UNBOUNDED:
+        return UNBOUNDED
+    rounded = float(f"{ratio:.4g}")
+    # Rounding must not bring a failure back to its limit.
+    return ratio if rounded == 1 else rounded

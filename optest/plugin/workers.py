@@ -1,0 +1,116 @@
+"""pytest-xdist: what the controller tells each worker, and what it makes of a worker's death."""
+
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from .isolation import RERUNS_A_CRASH, Watchdog, cause_of_death
+from .options import Options
+from .results import Results
+from .runner import Runner
+
+GPU_TURN_VARIABLE = "OPTEST_GPU_TURN"
+
+
+def start_worker(config: Any) -> None:
+    """Configure this worker from the controller's options: another host has not its environment."""
+    brief = config.workerinput["optest"]
+    options = Options(**brief["options"])
+
+    def send(kind: str, payload: Any) -> None:
+        brief["channel"].send((kind, payload))
+
+    def hand_over(report: pytest.TestReport) -> None:
+        send("last report", config.hook.pytest_report_to_serializable(config=config, report=report))
+
+    runner = Runner(config, options, send, brief["wants_host"], brief["wants_progress"])
+    runner.guard.hand_over = hand_over if brief["replaceable"] else None
+    runner.gpu_turn = brief["gpu_turn"]
+    config.pluginmanager.register(runner, "optest-runner")
+    if options.isolate:
+        watchdog = Watchdog(config, options, brief["dump_path"])
+        runner.on_progress = watchdog.rewind
+        config.pluginmanager.register(watchdog, "optest-watchdog")
+
+
+class Controller:
+    """Runs no test and touches no device."""
+
+    def __init__(self, config: pytest.Config, options: Options, results: Results) -> None:
+        self.config, self.options, self.results = config, options, results
+        # By the spec's identity: equal specs are different workers, and a replacement reuses its spec.
+        self.gpu_turns: dict[int, int] = {}
+        self.started_specs: set[int] = set()
+        self.collected: set[Any] = set()
+        self.dumps: dict[Any, Path] = {}
+        self.last_reports: dict[Any, dict[str, Any]] = {}
+        self.errors: list[str] = []
+
+    def pytest_xdist_setupnodes(self, specs: Sequence[Any]) -> None:
+        workers_on: Counter[object] = Counter()
+        for spec in specs:
+            host = spec.ssh or spec.via or spec.installvia or (spec.socket or "").rpartition(":")[0]
+            self.gpu_turns[id(spec)] = workers_on[host]
+            if self.options.given and self.options.allows("cuda", None):
+                spec.env[GPU_TURN_VARIABLE] = str(workers_on[host])
+            workers_on[host] += 1
+
+    def pytest_configure_node(self, node: Any) -> None:
+        spec = node.gateway.spec
+        channel = node.gateway.newchannel()
+        channel.setcallback(lambda message: self._receive(node, *message))
+        if self.options.isolate and spec.popen and not spec.via:
+            folder = tempfile.mkdtemp(prefix="optest-")
+            self.config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+            self.dumps[node] = Path(folder, "stack")
+        node.workerinput["optest"] = {
+            "options": asdict(self.options),
+            "channel": channel,
+            "wants_host": self.results.wants_host and id(spec) not in self.started_specs,
+            "wants_progress": self.results.progress.enabled,
+            "replaceable": self.config.option.dist not in RERUNS_A_CRASH,
+            "gpu_turn": self.gpu_turns[id(spec)] if self.options.allows("cuda", None) else None,
+            "dump_path": str(self.dumps[node]) if node in self.dumps else None,
+        }
+        self.started_specs.add(id(spec))
+
+    def _receive(self, node: Any, kind: str, payload: Any) -> None:
+        # This is the gateway's thread, which has passed on a message before xdist sees any later event.
+        if kind == "last report":
+            self.last_reports[node] = payload
+        elif kind == "error":
+            self.errors.append(payload)
+        else:
+            self.results.receive(kind, payload)
+
+    def pytest_xdist_node_collection_finished(self, node: Any, ids: Sequence[str]) -> None:
+        if self.errors:
+            raise pytest.UsageError(self.errors[0])
+        self.collected.add(node)
+        self.results.collected = list(ids)
+        if len(self.collected) == len(self.gpu_turns):
+            self.results.write_header()
+
+    def pytest_testnodedown(self, node: Any, error: object) -> None:
+        if error and self.options.isolate and node not in self.collected:
+            # Its replacement would do the same, without end.
+            cause = cause_of_death(self.dumps.get(node)).replace("This test", "Code outside any test")
+            self.results.problems.append(cause)
+            pytest.exit(f"Worker {node.gateway.id} died outside any test.", pytest.ExitCode.TESTS_FAILED)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_handlecrashitem(self, report: Any) -> None:
+        if data := self.last_reports.pop(report.node, None):
+            # The worker left on purpose after reporting the failure, so this is only that test's teardown.
+            teardown = self.config.hook.pytest_report_from_serializable(config=self.config, data=data)
+            vars(report).update(vars(teardown))
+        elif self.options.isolate:
+            report.longrepr = cause_of_death(self.dumps.get(report.node))
+            report.when = "call"
+            report.location = (report.location[0], None, report.nodeid.partition("::")[2].replace("::", "."))
