@@ -16,7 +16,7 @@ class Adapter(Framework):
     name = "onednn"
     places = ("onednn",)
     has_views = True
-    fences = "results, converted copies and scratchpads"
+    unfenced = "memory that the oneDNN library allocates for itself"
 
     def owns(self, value: object) -> bool:
         return isinstance(value, OneDNNArray)
@@ -31,21 +31,28 @@ class Adapter(Framework):
         return [f"CPU with {instruction_set()}"]
 
     def view(
-        self, flat: OneDNNArray, shape: tuple[int, ...], strides: tuple[int, ...], offset: int
+        self, memory: OneDNNArray, dtype: np.dtype, shape: Sequence[int], strides: Sequence[int], start: int
     ) -> OneDNNArray:
-        size = flat.dtype.itemsize
-        byte_strides = [stride * size for stride in strides]
-        return asarray(np.lib.stride_tricks.as_strided(flat.to_numpy()[offset:], shape, byte_strides))
+        byte_strides = [stride * dtype.itemsize for stride in strides]
+        return asarray(np.ndarray(shape, dtype, memory.to_numpy(), start, byte_strides))
 
-    def layout(self, array: OneDNNArray) -> tuple[tuple[int, ...], int]:
-        strides = array.descriptor.strides[: array.ndim]
-        return tuple(stride * array.dtype.itemsize for stride in strides), array.address
+    def layout(self, array: OneDNNArray) -> tuple[Sequence[int], int]:
+        # Strides cannot describe blocks, so a blocked array counts as row-major.
+        descriptor = array.descriptor.row_major() if array.descriptor.blocks else array.descriptor
+        return [stride * array.dtype.itemsize for stride in descriptor.strides[: array.ndim]], array.address
+
+    def overwrite(self, memory: OneDNNArray, source: OneDNNArray) -> None:
+        memory.to_numpy()[...] = source.to_numpy()
 
     @contextmanager
     def intercept_allocations(
-        self, device: Device, allocate: Callable[[tuple[int, ...], np.dtype], OneDNNArray]
+        self, device: Device, allocate: Callable[[int], tuple[OneDNNArray, int]]
     ) -> Iterator[None]:
-        token = memory.allocator.set(lambda length, dtype: allocate((length,), dtype).to_numpy())
+        def poisoned(nbytes: int) -> tuple[np.ndarray, int]:
+            block, start = allocate(nbytes)
+            return block.to_numpy(), start
+
+        token = memory.allocator.set(poisoned)
         try:
             yield
         finally:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optest import UsageError
+from optest import Unsupported, UsageError
 
 from ..conv.geometry import check_like
 from . import descriptors
@@ -81,6 +81,9 @@ class OneDNNArray:
             return self
         if target.placement == self.descriptor.placement or not target.nbytes:
             return OneDNNArray(self.shape, target, self.memory, self.address)
+        if target.blocks and self.descriptor.blocks and (target.is_padded or self.descriptor.is_padded):
+            # Between two sets of partly filled blocks, oneDNN 3.2 can write past the end of the target.
+            return self.row_major().converted(target)
         result = empty(target, self.shape)
         _reorder(self.descriptor, target).execute([self.address, result.address])
         if (conversions := _conversions.get()) is not None:
@@ -113,7 +116,7 @@ class OneDNNArray:
         """The sum with an array of the same shape and dtype in any format, as when gradients meet."""
         other = operand("add", "the right operand", other)
         check_like("add", "the right operand", other, self.shape, self.dtype)
-        return elementwise(_add, self, other)
+        return elementwise("add", _add, self, other)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # An address must not outlive its buffer in a pickle or a deep copy.
@@ -167,17 +170,22 @@ def run(primitive: Primitive, *inputs: OneDNNArray) -> list[OneDNNArray]:
     return outputs
 
 
-def elementwise(make: Callable[[Descriptor], Primitive], *arrays: OneDNNArray) -> OneDNNArray:
+def elementwise(op_type: str, make: Callable[[Descriptor], Primitive], *arrays: OneDNNArray) -> OneDNNArray:
     """Run `make(vector)` over whole buffers, in the format of the first array that is not row-major.
 
     The zeros that fill a block are included, so the primitive must map them to zeros.
     """
     first = arrays[0]
+    if first.dtype.kind in "iu":
+        raise Unsupported(
+            f"{op_type} has no {first.dtype} kernel on onednn, which would round it to float32."
+        )
     formats = (array.descriptor for array in arrays)
     common = next((f for f in formats if f.is_dense and not f.is_row_major), first.descriptor.row_major())
     result = empty(common, first.shape)
     if common.nbytes:
-        primitive = make(descriptors.row_major(result.memory.shape, first.dtype))
+        with requiring_support(op_type, first.dtype):
+            primitive = make(descriptors.row_major(result.memory.shape, first.dtype))
         converted = {array: array.converted(common) for array in dict.fromkeys(arrays)}
         primitive.execute([*(converted[array].address for array in arrays), result.address])
     return result
@@ -191,6 +199,5 @@ def _reorder(source: Descriptor, target: Descriptor) -> Primitive:
 
 @cached
 def _add(vector: Descriptor) -> Primitive:
-    with requiring_support("add", vector.dtype):
-        arguments = [engine(), _BINARY_ADD, vector, vector, vector]
-        return Primitive("binary", [Role.SRC, Role.SRC_1], [Role.DST], arguments)
+    arguments = [engine(), _BINARY_ADD, vector, vector, vector]
+    return Primitive("binary", [Role.SRC, Role.SRC_1], [Role.DST], arguments)

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from optest import get_operator
+import numpy as np
 
 from ..conv.geometry import Geometry, check_like, conv_geometry
 from .activation import relu, relu_grad
-from .array import OneDNNArray, operand, run, zeros
+from .array import OneDNNArray, asarray, operand, run, zeros
 from .descriptors import Descriptor, Dims, any_format, of_format
 from .library import Handle, engine, requiring_support
 from .primitives import FORWARD_TRAINING, Primitive, Role, cached, first_fast
@@ -42,10 +42,11 @@ def conv2d_grad(
     grad = _channels_first(geometry, grad_out)
     grad_input = grad_filter = None
     if needs_grad[1]:
-        primitive = _backward_weights(geometry, source.descriptor)
+        sampling, samples = _without_strides(geometry, source)
+        primitive = _backward_weights(sampling, samples.descriptor)
         # Kept, because the other gradient most often wants the same format.
         converted = grad.converted(primitive.inputs[1])
-        grad_filter = run(primitive, source, converted)[0].row_major().reshaped(filter.shape)
+        grad_filter = run(primitive, samples, converted)[0].row_major().reshaped(filter.shape)
     if needs_grad[0]:
         primitive = _backward_data(geometry, source.descriptor)
         if needs_grad[1] and converted.descriptor.placement == primitive.inputs[0].placement:
@@ -58,7 +59,7 @@ def conv2d_grad(
 
 def _arguments(input: Any, filter: Any, attrs: dict[str, Any]) -> tuple[OneDNNArray, OneDNNArray, Geometry]:
     input, filter = operand("conv2d", "input", input), operand("conv2d", "filter", filter)
-    return input, filter, conv_geometry("conv2d", input, filter, get_operator("conv2d").kernel_attrs(attrs))
+    return input, filter, conv_geometry("conv2d", input, filter, attrs)
 
 
 def _channels_first(geometry: Geometry, array: OneDNNArray) -> OneDNNArray:
@@ -80,7 +81,9 @@ def _weights_shape(geometry: Geometry) -> tuple[int, ...]:
 
 def _window(geometry: Geometry) -> list[Any]:
     # oneDNN counts the gaps between taps, so no dilation is 0.
-    gaps = [dilation - 1 for dilation in geometry.dilations]
+    # A single tap has none: told of one, oneDNN 3.2 and 3.13 get bfloat16's strided input gradient wrong.
+    taps = zip(geometry.filter_shape[2:], geometry.dilations, strict=True)
+    gaps = [dilation - 1 if count > 1 else 0 for count, dilation in taps]
     return [Dims(*pair) for pair in (geometry.strides, gaps, geometry.pad_before, geometry.pad_after)]
 
 
@@ -90,10 +93,25 @@ def _images(geometry: Geometry, format: str | None) -> tuple[Descriptor | Handle
     return tuple(of_format(shape, dtype, format) if format else any_format(shape, dtype) for shape in shapes)
 
 
+def _is_pointwise(geometry: Geometry) -> bool:
+    return geometry.filter_shape[2:] == (1, 1) and geometry.pad_before == geometry.pad_after == (0, 0)
+
+
 def _is_matrix_product(geometry: Geometry, source: Descriptor) -> bool:
     """Whether each row-major image is simply multiplied by the filter, so that nothing need be converted."""
-    pointwise = geometry.filter_shape[2:] == geometry.strides == (1, 1) and geometry.groups == 1
-    return pointwise and geometry.pad_before == geometry.pad_after == (0, 0) and source.is_row_major
+    plain = geometry.strides == (1, 1) and geometry.groups == 1 and source.is_row_major
+    return plain and _is_pointwise(geometry)
+
+
+def _without_strides(geometry: Geometry, source: OneDNNArray) -> tuple[Geometry, OneDNNArray]:
+    """A strided 1x1 convolution in a half type as an unstrided one over the pixels that it reads.
+
+    Left to pick them out for the filter's gradient, oneDNN 3.2 and 3.13 write past the end of the scratchpad.
+    """
+    if geometry.dtype == np.float32 or geometry.strides == (1, 1) or not _is_pointwise(geometry):
+        return geometry, source
+    samples = asarray(np.asarray(source)[:, :, :: geometry.strides[0], :: geometry.strides[1]].copy("K"))
+    return geometry._replace(input_shape=samples.shape, strides=(1, 1)), samples
 
 
 def _choose(make: Any, geometry: Geometry, source: Descriptor, choices: list[Any]) -> Primitive:
@@ -141,8 +159,9 @@ def _backward_weights(geometry: Geometry, source: Descriptor) -> Primitive:
 
     def make(input: Any, output: Any) -> Primitive:
         arguments = [engine(), _DIRECT, input, weights, None, output, *_window(geometry), forward.plan]
-        return Primitive(
-            "convolution_backward_weights", [Role.SRC, Role.DIFF_DST], [Role.DIFF_WEIGHTS], arguments
-        )
+        roles = [Role.SRC, Role.DIFF_DST], [Role.DIFF_WEIGHTS]
+        # In half types, oneDNN 3.2 multiplies scratch memory that it never wrote by zero, so a NaN gets in.
+        clear = geometry.dtype != np.float32
+        return Primitive("convolution_backward_weights", *roles, arguments, clear_scratch=clear)
 
     return _choose(make, geometry, source, _forward_formats(forward, geometry))

@@ -60,18 +60,17 @@ def fc_grad(
         if needs_grad[1]:
             grad_w, grad_bias = _weight_grads(grad, source, needs_bias)
     if needs_bias and grad_bias is None and geometry.rows and geometry.width:
-        grad_bias = _product(_ones((1, geometry.rows), geometry.dtype), grad)
-    wanted = needs_grad[0], needs_grad[1], needs_bias
-    return tuple(
-        None
-        if not needed
-        else zeros(like.shape, like.dtype)
-        if result is None
-        else result.reshaped(like.shape)
-        for needed, result, like in zip(
-            wanted, (grad_input, grad_w, grad_bias), (input, w, bias), strict=True
-        )
+        grad_bias = _product(asarray(np.ones((1, geometry.rows), geometry.dtype)), grad)
+    return (
+        _shaped_like(input, grad_input) if needs_grad[0] else None,
+        _shaped_like(w, grad_w) if needs_grad[1] else None,
+        _shaped_like(bias, grad_bias) if bias is not None and needs_bias else None,
     )
+
+
+def _shaped_like(array: OneDNNArray, grad: OneDNNArray | None) -> OneDNNArray:
+    """A gradient that had no terms to sum is None, and becomes zeros."""
+    return zeros(array.shape, array.dtype) if grad is None else grad.reshaped(array.shape)
 
 
 def _operands(input: Any, w: Any, bias: Any) -> tuple[OneDNNArray, OneDNNArray, OneDNNArray | None]:
@@ -95,9 +94,18 @@ def _source(geometry: Geometry, input: OneDNNArray) -> OneDNNArray:
     descriptor = input.descriptor
     are_images = 3 <= input.ndim <= 5 and len(geometry.output_shape) == 2
     heavy_weights = geometry.width > 2 * geometry.rows and geometry.depth * geometry.width > _SMALL_WEIGHTS
-    if are_images and descriptor.is_dense and not descriptor.is_row_major and not heavy_weights:
+    if (
+        are_images
+        and _one_image_after_another(descriptor)
+        and not descriptor.is_row_major
+        and not heavy_weights
+    ):
         return input
     return input.row_major().reshaped((geometry.rows, geometry.depth))
+
+
+def _one_image_after_another(images: Descriptor) -> bool:
+    return images.is_dense and images.strides[0] * images.shape[0] * images.dtype.itemsize == images.nbytes
 
 
 def _weights(w: OneDNNArray, source: OneDNNArray) -> OneDNNArray:
@@ -119,22 +127,16 @@ def _input_grad(grad: OneDNNArray, source: OneDNNArray, w: OneDNNArray) -> OneDN
 
 def _weight_grads(grad: OneDNNArray, source: OneDNNArray, with_bias: bool) -> tuple[OneDNNArray, Any]:
     """The row-major gradient of w, and that of the bias if it comes with it."""
-    rows, width = grad.shape
-    if grad.dtype != np.float32 and source.ndim == 2 and rows < _ROWS_THAT_REPAY_BLOCKING:
-        # In half types, backward-weights is fast only into blocks, and unblocking them would take longer.
-        return _product(source.transposed((1, 0)).row_major(), grad), None
-    weights, *bias = run(_backward_weights(source.descriptor, width, with_bias), source, grad)
+    weights, *bias = run(_backward_weights(source.descriptor, grad.shape[1], with_bias), source, grad)
     return weights.transposed((*range(1, source.ndim), 0)).row_major(), (bias[0] if bias else None)
-
-
-def _ones(shape: tuple[int, ...], dtype: np.dtype) -> OneDNNArray:
-    return asarray(np.ones(shape, dtype))
 
 
 def _formats(source: Descriptor, weights: Descriptor) -> list[tuple[Any, Any]]:
     """Formats for the source and the weights, the cheapest first. The library chooses those left open."""
     any_source, any_weights = (any_format(each.shape, each.dtype) for each in (source, weights))
-    as_given = source.shape[0] < _ROWS_THAT_REPAY_BLOCKING and weights.is_dense and not weights.blocks
+    # Never for images: oneDNN 3.13 accepts weights whose axes are in another order, and sums the wrong pairs.
+    plain_matrix = len(weights.shape) == 2 and weights.is_dense and not weights.blocks
+    as_given = plain_matrix and source.shape[0] < _ROWS_THAT_REPAY_BLOCKING
     return [(source, weights)] * as_given + [(source, any_weights), (any_source, any_weights)]
 
 

@@ -9,17 +9,18 @@ import numpy as np
 # A cache line, and the width of the widest vector loads.
 _ALIGNMENT = 64
 
-allocator: ContextVar[Callable[[int, np.dtype], np.ndarray] | None] = ContextVar("allocator", default=None)
-"""Where set, gives each buffer from its length and dtype. It is how optest poisons and fences them."""
+allocator: ContextVar[Callable[[int], tuple[np.ndarray, int]] | None] = ContextVar("allocator", default=None)
+"""Where set, turns a size into a uint8 array and the start of its usable bytes. optest fences them so."""
 
 
 def allocate(nbytes: int, dtype: np.dtype) -> tuple[np.ndarray, int]:
     """A flat array and its address."""
-    length = nbytes // dtype.itemsize
-    if custom := allocator.get():
-        buffer = custom(length, dtype)
-        return buffer, buffer.ctypes.data
-    raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
-    start = ctypes.addressof(ctypes.c_char.from_buffer(raw.data))
-    skipped = -start % _ALIGNMENT
-    return np.ndarray(length, dtype, raw, skipped), start + skipped
+    if nbytes and (custom := allocator.get()):
+        raw, start = custom(nbytes)
+        address = raw.ctypes.data
+    else:
+        raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
+        # Several times as quick as raw.ctypes.data.
+        address = ctypes.addressof(ctypes.c_char.from_buffer(raw.data))
+        start = -address % _ALIGNMENT
+    return np.ndarray(nbytes // dtype.itemsize, dtype, raw, start), address + start

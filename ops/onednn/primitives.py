@@ -55,7 +55,10 @@ class Primitive:
         outputs: Sequence[Role],
         arguments: Sequence[Any],
         post_ops: Handle | None = None,
+        *,
+        clear_scratch: bool = False,
     ) -> None:
+        self._clear_scratch = clear_scratch
         handles = [item.handle if isinstance(item, Descriptor) else item for item in arguments]
         self.plan = Handle("primitive_desc", f"{kind}_primitive_desc_create", *handles, _attributes(post_ops))
         self.inputs = [self._descriptor(role) for role in inputs]
@@ -73,7 +76,9 @@ class Primitive:
     def execute(self, addresses: list[int]) -> None:
         """Run on the buffers at `addresses`, inputs first. The caller keeps them alive."""
         if self._scratch_bytes:
-            _scratch, address = allocate(self._scratch_bytes, _BYTES)
+            scratch, address = allocate(self._scratch_bytes, _BYTES)
+            if self._clear_scratch:
+                scratch.fill(0)
             addresses = [*addresses, address]
         library, queue = api(), stream()
         with _RUNNING:
