@@ -169,10 +169,10 @@ if __name__ == "__main__":
 
     import numpy as np
     import torch
+    from optest_ops import onednn
     from torch.nn import functional
 
     from optest import as_dtype
-    from optest_ops import onednn
 
     generator = np.random.default_rng(0)
     main()

@@ -1,5 +1,6 @@
 """Checks the arguments of fc and works out its sizes, for the kernels of every place."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
@@ -47,6 +48,13 @@ def fc_geometry(
             f"but its shape is {bias.shape}."
         )
     return geometry
+
+
+def check_needs_grad(op_type: str, needs_grad: Sequence[bool], *inputs: Array | None) -> None:
+    """Raise a `UsageError` unless there is a flag for each input. That of an absent last one is optional."""
+    fewest = len(inputs) - (inputs[-1] is None)
+    if not isinstance(needs_grad, tuple | list) or not fewest <= len(needs_grad) <= len(inputs):
+        raise UsageError(f"{op_type} needs a flag for each of its {fewest} inputs, but got {needs_grad=}.")
 
 
 @lru_cache(maxsize=1024)

@@ -9,7 +9,7 @@ import numpy as np
 from optest import UsageError
 
 from ..conv.geometry import check_like
-from .geometry import Array, Geometry, fc_geometry
+from .geometry import Array, Geometry, check_needs_grad, fc_geometry
 
 
 @np.errstate(all="ignore")
@@ -41,6 +41,7 @@ def fc_grad(
     arrays = _array_library(input, grad_out=grad_out, w=w, bias=bias, out=out)
     geometry = fc_geometry(input, w, bias, in_num_col_dims, activation_type)
     check_like("fc", "grad_out", grad_out, geometry.output_shape, geometry.dtype)
+    check_needs_grad("fc", needs_grad, input, w, bias)
     rows, depth, width = geometry.rows, geometry.depth, geometry.width
     grad = _wide(grad_out, rows, width)
     if geometry.relu:

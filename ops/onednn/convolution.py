@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..conv.geometry import Geometry, check_like, conv_geometry
+from ..dense.geometry import check_needs_grad
 from .activation import relu, relu_grad
 from .array import OneDNNArray, asarray, operand, run, zeros
 from .descriptors import Descriptor, Dims, any_format, of_format
@@ -34,6 +35,7 @@ def conv2d_grad(
     input, filter, geometry = _arguments(input, filter, attrs)
     grad_out = operand("conv2d", "grad_out", grad_out)
     check_like("conv2d", "grad_out", grad_out, geometry.stored(geometry.output_shape), geometry.dtype)
+    check_needs_grad("conv2d", needs_grad, input, filter)
     if geometry.is_empty:
         pairs = zip((input, filter), needs_grad, strict=True)
         return tuple(zeros(like.shape, like.dtype) if needed else None for like, needed in pairs)

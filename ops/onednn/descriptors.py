@@ -146,12 +146,12 @@ def of_numpy(shape: Shape, dtype: np.dtype, byte_strides: Shape) -> Descriptor |
 @lru_cache(maxsize=1024)
 def of_format(shape: Shape, dtype: np.dtype, format: str) -> Descriptor:
     """The descriptor of an array in the format of that name."""
-    letters = _axis_letters(len(shape))
-    if sorted(format) == sorted(letters):
-        return ordered(shape, dtype, tuple(map(letters.index, format)))
+    letters, text = _axis_letters(len(shape)), str(format)
+    if sorted(text) == sorted(letters):
+        return ordered(shape, dtype, tuple(map(letters.index, text)))
     generic = ascii_lowercase[: len(shape)]
-    name = format.translate(str.maketrans(letters + letters.upper(), generic + generic.upper()))
-    outer = re.split(r"\d", format)[0].lower()
+    name = text.translate(str.maketrans(letters + letters.upper(), generic + generic.upper()))
+    outer = re.split(r"\d", text)[0].lower()
     if sorted(outer) != sorted(letters) or name not in _format_tags():
         raise UsageError(
             f"oneDNN has no format {format!r} for an array of shape {shape}. A format lists the axes "

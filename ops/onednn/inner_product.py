@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..conv.geometry import check_like
-from ..dense.geometry import Geometry, fc_geometry
+from ..dense.geometry import Geometry, check_needs_grad, fc_geometry
 from .activation import relu, relu_grad
 from .array import OneDNNArray, asarray, operand, run, zeros
 from .descriptors import Descriptor, any_format, ordered, row_major
@@ -45,6 +45,7 @@ def fc_grad(
     grad_out = operand("fc", "grad_out", grad_out)
     geometry = fc_geometry(input, w, bias, in_num_col_dims, activation_type)
     check_like("fc", "grad_out", grad_out, geometry.output_shape, geometry.dtype)
+    check_needs_grad("fc", needs_grad, input, w, bias)
     if geometry.relu:
         out = _affine(geometry, input, w, bias) if out is None else operand("fc", "out", out)
         check_like("fc", "out", out, geometry.output_shape, geometry.dtype)
