@@ -59,7 +59,10 @@ def _is_op_test(cls: type) -> bool:
 
 
 def _class_dtype(cls: type) -> str | None:
-    return None
+    """The dtype that a factory gave this very class. A subclass's setUp may choose another."""
+    name = getattr(vars(cls).get("dtype"), "name", None)
+    # uint16 may stand for bfloat16, which only the test's checks can tell.
+    return None if name == "uint16" else name
 
 
 def subject_of(item: pytest.Item) -> dict[str, str] | None:

@@ -30,6 +30,10 @@ class Results:
         self.report: Report | None = None
         self.written: list[str] = []
 
+    @property
+    def in_use(self) -> bool:
+        return self.options.given or any(self.received.values())
+
     def receive(self, kind: str, payload: Any) -> None:
         if kind == "error":
             raise pytest.UsageError(payload)
@@ -66,8 +70,8 @@ class Results:
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         self.progress.erase()
-        in_use = self.options.given or any(self.received.values())
-        if not in_use or self.config.option.collectonly or session.exitstatus == pytest.ExitCode.USAGE_ERROR:
+        refused = session.exitstatus == pytest.ExitCode.USAGE_ERROR
+        if not self.in_use or self.config.option.collectonly or refused:
             return
         self.report = report = self._build_report()
         for path in self.options.report:

@@ -2,9 +2,10 @@
 
 import platform
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import product
 from typing import Any
 
 from ..errors import Unsupported
@@ -12,7 +13,7 @@ from ..extensions import load_extensions
 from ..frameworks import get_framework
 from ..numerics.dtypes import is_inexact
 from ..places import LIBRARIES, PLACES, PlaceKind
-from ..registry import operators
+from ..registry import Operator, operators
 from .options import Options
 from .report.model import Host, Subject
 
@@ -40,22 +41,16 @@ def describe_host(options: Options) -> Host:
 
 def registered_checks(options: Options) -> list[Subject]:
     """Every check that the registered kernels call for, in the chosen places and dtypes."""
-    subjects = []
-    for operator in operators():
-        for kernel in operator.kernels:
-            passes = {
-                "output": kernel.forward,
-                "grad": kernel.backward,
-                "double_grad": kernel.double_backward,
-            }
-            subjects += [
-                Subject(operator.op_type, check, kernel.place, kernel.library, dtype.name)
-                for dtype in kernel.dtypes
-                for check, function in passes.items()
-                if function and (check == "output" or is_inexact(dtype))
-                if options.allows(kernel.place, dtype.name)
-            ]
-    return subjects
+    subjects = (subject for operator in operators() for subject in checks_of(operator))
+    return [subject for subject in subjects if options.allows(subject.place, subject.dtype)]
+
+
+def checks_of(operator: Operator) -> Iterator[Subject]:
+    for kernel in operator.kernels:
+        passes = {"output": kernel.forward, "grad": kernel.backward, "double_grad": kernel.double_backward}
+        for dtype, (check, function) in product(kernel.dtypes, passes.items()):
+            if function and (check == "output" or is_inexact(dtype)):
+                yield Subject(operator.op_type, check, kernel.place, kernel.library, dtype.name)
 
 
 def _devices(place: PlaceKind) -> Sequence[str]:

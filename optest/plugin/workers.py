@@ -3,7 +3,8 @@
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -92,6 +93,10 @@ class Controller:
     def pytest_xdist_node_collection_finished(self, node: Any, ids: Sequence[str]) -> None:
         if self.errors:
             raise pytest.UsageError(self.errors[0])
+        if self.results.in_use:
+            # xdist may send tests to a worker that has just died. It requeues them when it sees the death,
+            # unless the failed send has ended the whole run first.
+            node.sendcommand = _ignoring_closed_pipe(node.sendcommand)
         self.collected.add(node)
         self.results.collected = list(ids)
         if len(self.collected) == len(self.gpu_turns):
@@ -114,3 +119,11 @@ class Controller:
             report.longrepr = cause_of_death(self.dumps.get(report.node))
             report.when = "call"
             report.location = (report.location[0], None, report.nodeid.partition("::")[2].replace("::", "."))
+
+
+def _ignoring_closed_pipe(send: Callable[..., None]) -> Callable[..., None]:
+    def send_if_open(name: str, **arguments: object) -> None:
+        with suppress(OSError):
+            send(name, **arguments)
+
+    return send_if_open

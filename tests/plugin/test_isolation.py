@@ -124,6 +124,21 @@ def test_each_crash_counts_once_on_several_workers(suite, mode):
     assert "2 failed, 4 passed" in run.last_line
 
 
+def test_a_death_that_the_controller_has_not_yet_seen_does_not_end_the_run(suite):
+    crashing = """
+        import os, pytest
+
+        @pytest.mark.parametrize("number", range(24))
+        def test_it(number):
+            if number == 4:
+                os._exit(3)
+    """
+    # While the controller still reads the earlier results, it sends more tests to the dead worker.
+    lagging = "import time\ndef pytest_report_from_serializable(): time.sleep(0.02)"
+    suite.write(test_a=crashing, conftest=lagging)
+    assert "1 failed, 23 passed" in suite.run(*ISOLATE).last_line
+
+
 def test_the_default_limit_is_the_option(suite):
     suite.write(test_a="import time\ndef test_sleeps(): time.sleep(600)")
     run = suite.run(*ISOLATE, "--optest-timeout=0.3")

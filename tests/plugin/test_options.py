@@ -67,8 +67,8 @@ def test_a_suite_without_optest_gets_no_output_import_or_change(suite, workers):
 def test_the_command_line_reaches_the_harness(suite):
     suite.write(test_show=SHOW_SETTINGS)
     (suite.path / "below").mkdir()
-    flags = "places=cpu dtypes=float32,bfloat16 dtypes=int8 seed=7 fuzz=3 huge case-dir=cases".split()
-    run = suite.run("..", *(f"--optest-{flag}" for flag in flags), cwd=suite.path / "below")
+    flags = "places=cpu dtypes=float32,bfloat16 dtypes=int8 seed=7 fuzz=3 huge case-dir=cases"
+    run = suite.run("..", *(f"--optest-{flag}" for flag in flags.split()), cwd=suite.path / "below")
     assert (
         seen(suite).items()
         >= {
@@ -192,6 +192,28 @@ def test_the_header_names_devices_and_versions_once(suite, workers):
     assert run.output.index("Acme") < run.output.index("[100%]")
     (host,) = run.report["hosts"]
     assert host["devices"] == {"npu": ["Acme 9", "Acme 9"]}
+
+
+def test_the_header_finds_a_gpu_through_the_suites_own_framework(suite):
+    suite.write(
+        cupy="raise ImportError('hidden from this run')",
+        torch="__version__ = '2.0'",
+        test_torch="""
+        import optest, torch
+        from optest.frameworks.numpy_adapter import Adapter
+
+        class Torch(Adapter):
+            name, places = "torch", ("cpu", "cuda")
+
+            def devices(self, place):
+                return ["Acme 9"]
+
+        optest.register_framework(Torch())
+
+        def test_nothing(): pass
+        """,
+    )
+    assert "cuda: Acme 9" in suite.run("--optest-places=cuda", xdist=False).output
 
 
 def test_a_run_inside_a_run_leaves_the_settings_as_they_were(suite, monkeypatch):

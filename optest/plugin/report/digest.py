@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from .model import UNBOUNDED, Check, Host, Outcome, Report, Subject, each_check
 
+LETTERS = {"output": "O", "grad": "G", "double_grad": "G2", "fuzz": "F", "close": "C"}
 Entry = tuple[Outcome, Check]
 Key = TypeVar("Key", bound=Hashable)
 Value = TypeVar("Value")
@@ -16,6 +17,11 @@ def group(values: Iterable[Value], key: Callable[[Value], Key]) -> dict[Key, lis
     for value in values:
         groups[key(value)].append(value)
     return dict(groups)
+
+
+def in_order(names: Iterable[str], order: Iterable[str]) -> list[str]:
+    names, known = set(names), list(order)
+    return [name for name in known if name in names] + sorted(names.difference(known))
 
 
 def counted(count: int, noun: str) -> str:

@@ -2,11 +2,13 @@
 
 import json
 import os
-from dataclasses import fields
+from functools import cache
+from inspect import get_annotations
 from pathlib import Path
-from typing import Any
+from types import NoneType, UnionType
+from typing import Any, get_args, get_origin
 
-from .model import FORMAT, VERSION, Check, Host, Outcome, Report, Subject, to_json
+from .model import FORMAT, VERSION, Report, to_json
 from .page import render_page
 
 
@@ -37,16 +39,34 @@ def read_report(path: Path) -> Report:
     if data.get("version") != VERSION:
         raise ValueError(f"{path} has version {data.get('version')!r}, and this optest reads only {VERSION}.")
     try:
-        return _build(
-            Report,
-            data,
-            hosts=[_build(Host, host) for host in data["hosts"]],
-            tests=[_build(Outcome, t, checks=[_build(Check, c) for c in t["checks"]]) for t in data["tests"]],
-            never_tested=[Subject(*(gap[name] for name in Subject._fields)) for gap in data["never_tested"]],
-        )
-    except (KeyError, TypeError) as error:
-        raise ValueError(f"{path} is not a whole optest report: {error!r}.") from None
+        return _build(Report, data, "report")
+    except TypeError as error:
+        raise ValueError(f"{path} is not a whole optest report: {error}.") from None
 
 
-def _build(kind: Any, data: dict[str, Any], **parts: Any) -> Any:
-    return kind(**{field.name: data[field.name] for field in fields(kind) if field.name in data} | parts)
+def _build(kind: Any, value: Any, where: str) -> Any:
+    """`value` as the annotation `kind` describes it, or TypeError with its place in the file."""
+    if kind is Any or (value is None and NoneType in get_args(kind)):
+        return value
+    if isinstance(kind, UnionType):
+        return _build(get_args(kind)[0], value, where)
+    members = _members(kind)
+    stored_as = dict if members else get_origin(kind) or kind
+    if type(value) not in ((int, float) if kind is float else (stored_as,)):
+        raise TypeError(f"{where} should be of type {stored_as.__name__}, not {value!r:.40}")
+    if members:
+        parts = {k: _build(members[k], v, f"{where}.{k}") for k, v in value.items() if k in members}
+        try:
+            return kind(**parts)
+        except TypeError:
+            raise TypeError(f"{where} lacks {', '.join(k for k in members if k not in parts)}") from None
+    if stored_as is list:
+        return [_build(get_args(kind)[0], part, f"{where}[{index}]") for index, part in enumerate(value)]
+    if stored_as is dict:
+        return {key: _build(get_args(kind)[1], part, f"{where}.{key}") for key, part in value.items()}
+    return value
+
+
+@cache
+def _members(kind: Any) -> dict[str, Any]:
+    return get_annotations(kind) if isinstance(kind, type) else {}

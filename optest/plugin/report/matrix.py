@@ -5,11 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ...numerics.dtypes import DTYPES
-from .digest import Entry, counted, group, share
+from .digest import LETTERS, Entry, counted, group, in_order, share
 from .markup import Markup, tag
 from .model import Check, Outcome, Subject
 
-_LETTERS = {"output": "O", "grad": "G", "double_grad": "G2", "fuzz": "F", "close": "C"}
 # Worst first: a cell shows the worst that it holds. Each has a sign too, for readers who cannot tell hues.
 _SIGNS = {"failed": "✗", "passed": "✓", "xfailed": "!", "skipped": "−", "never": "?"}  # noqa: RUF001
 _WORDS = {"xfailed": "failed as expected", "never": "never tested"}
@@ -30,7 +29,7 @@ class Cell:
         kinds = {kind: Counter(never=1) for kind in self.gaps}
         for _, check in self.entries:
             kinds.setdefault(check.check, Counter())[check.status] += 1
-        return {kind: kinds[kind] for kind in _in_order(kinds, _LETTERS)}
+        return {kind: kinds[kind] for kind in in_order(kinds, LETTERS)}
 
     def tolerance_used(self) -> float:
         return max((c.tolerance_used for _, c in self.entries if c.status != "xfailed"), default=0.0)
@@ -47,12 +46,12 @@ def build_cells(entries: Iterable[Entry], gaps: Iterable[Subject]) -> list[Cell]
         cell_of(check.subject).entries.append((test, check))
     for gap in gaps:
         cell_of(gap).gaps.append(gap.check)
-    rank = {name: index for index, name in enumerate(_in_order({key[2] for key in cells}, DTYPES))}
+    rank = {name: index for index, name in enumerate(in_order({key[2] for key in cells}, DTYPES))}
     return sorted(cells.values(), key=lambda cell: (cell.operator, cell.where, rank[cell.dtype]))
 
 
 def matrix(cells: Sequence[Cell]) -> Markup:
-    dtypes = _in_order({cell.dtype for cell in cells}, DTYPES)
+    dtypes = in_order({cell.dtype for cell in cells}, DTYPES)
     bodies = []
     for operator, its_cells in group(cells, lambda cell: cell.operator).items():
         places = group(its_cells, lambda cell: cell.where)
@@ -86,7 +85,7 @@ def badge(status: str, text: object = None, title: str | None = None) -> Markup:
 
 
 def tally(counts: Counter[str]) -> list[Markup]:
-    shown = [status for status in _in_order(counts, _SIGNS) if counts[status]]
+    shown = [status for status in in_order(counts, _SIGNS) if counts[status]]
     return [badge(status, f"{counts[status]:,} {_WORDS.get(status, status)}") for status in shown]
 
 
@@ -96,17 +95,12 @@ def meter(ratio: float) -> Markup:
     return tag("span", bar, share(ratio), class_="meter")
 
 
-def _in_order(names: Iterable[str], order: Iterable[str]) -> list[str]:
-    names, known = set(names), list(order)
-    return [name for name in known if name in names] + sorted(names.difference(known))
-
-
 def _overview(cell: Cell) -> Markup:
     chips = []
     for kind, counts in cell.statuses().items():
-        statuses = _in_order(counts, _SIGNS)
+        statuses = in_order(counts, _SIGNS)
         words = ", ".join(_WORDS[s] if s == "never" else f"{counts[s]} {_WORDS.get(s, s)}" for s in statuses)
-        text = _LETTERS.get(kind, kind) + _SIGNS.get(statuses[0], "")
+        text = LETTERS.get(kind, kind) + _SIGNS.get(statuses[0], "")
         chips.append(badge(statuses[0], text, f"{kind}: {words}"))
     measured = any(check.status in ("passed", "failed") for _, check in cell.entries)
     loosened = any(check.loosened for _, check in cell.entries)
@@ -115,7 +109,7 @@ def _overview(cell: Cell) -> Markup:
 
 
 def _legend() -> Markup:
-    kinds = ", ".join(f"{letter} {kind}" for kind, letter in _LETTERS.items())
+    kinds = ", ".join(f"{letter} {kind}" for kind, letter in LETTERS.items())
     signs = (badge(status, f"{sign} {_WORDS.get(status, status)}") for status, sign in _SIGNS.items())
     figure = "The figure is the largest share of a tolerance used; * marks a loosened one."
     return tag("p", signs, tag("br"), f"{kinds}. {figure} A cell leads to its tests.", class_="legend")

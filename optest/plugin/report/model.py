@@ -24,7 +24,8 @@ class Subject(NamedTuple):
 
     @property
     def where(self) -> str:
-        return f"{self.place} ({self.library})" if self.library not in (None, self.place) else self.place
+        says_more = self.library and self.library.lower() != self.place
+        return f"{self.place} ({self.library})" if says_more else self.place
 
     def __str__(self) -> str:
         return f"{self.operator} {self.check} on {self.where} in {self.dtype}"

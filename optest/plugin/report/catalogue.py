@@ -1,0 +1,93 @@
+"""The registry as a Markdown page: each operator's kernels, slots and attributes."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from ...numerics.dtypes import DTYPES
+from ...registry import REQUIRED, Kernel, Operator, Slot
+from ..survey import checks_of
+from .digest import LETTERS, group, in_order
+
+_INTRODUCTION = """\
+# Operators
+
+Every installed operator, as the registry has it. `python -m optest.plugin operators` prints this page.
+It lists your own operators too, once an entry point registers them."""
+_KERNELS = """\
+## Kernels
+
+A kernel is chosen by its place, its library and the dtype of its first input. `O` says that it computes
+the outputs, `G` the gradients and `G2` the second-order gradients. A dash is no kernel: a check that asks
+for one is skipped. A machine may add limits of its own, and a skip then gives the reason."""
+_SLOTS = """\
+## Slots and attributes
+
+Kernels take the inputs in this order. An attribute with no value shown has no default."""
+
+
+def render_catalogue(operators: Iterable[Operator]) -> str:
+    listed = sorted(operators, key=lambda operator: operator.op_type)
+    parts = [_INTRODUCTION, _KERNELS, _kernels(listed), _limits(listed), _SLOTS, _slots(listed)]
+    return "\n\n".join(filter(None, parts))
+
+
+def _kernels(operators: Sequence[Operator]) -> str:
+    checks = [check for operator in operators for check in checks_of(operator)]
+    dtypes = in_order((check.dtype for check in checks), DTYPES)
+    rows = []
+    for (name, where), its_checks in sorted(group(checks, lambda c: (c.operator, c.where)).items()):
+        by_dtype = group(its_checks, lambda check: check.dtype)
+        cells = (" ".join(LETTERS[check.check] for check in by_dtype.get(dtype, [])) for dtype in dtypes)
+        rows.append([_code(name), _text(where), *(cell or "-" for cell in cells)])
+    return _table(["Operator", "Place", *dtypes], rows)
+
+
+def _limits(operators: Sequence[Operator]) -> str:
+    rows = sorted(
+        [_code(operator.op_type), _text(kernel.library or kernel.place), _text(limit)]
+        for operator in operators
+        for kernel in operator.kernels
+        for limit in _limits_of(kernel)
+    )
+    return _table(["Operator", "Kernel", "Limit"], rows) if rows else ""
+
+
+def _limits_of(kernel: Kernel) -> list[str]:
+    limits = [
+        f"{', '.join(dtype.name for dtype in dtypes)}: version {'.'.join(map(str, version))} or {side}"
+        for side, versions in (("later", kernel.min_version), ("earlier", kernel.max_version))
+        for version, dtypes in group(versions, versions.__getitem__).items()
+    ]
+    return limits + [f"contract: {name}={value!r}" for name, value in kernel.contract.declared().items()]
+
+
+def _slots(operators: Sequence[Operator]) -> str:
+    rows = [
+        [
+            _code(operator.op_type),
+            ", ".join(map(_slot, operator.inputs)),
+            ", ".join(map(_slot, operator.outputs)),
+            ", ".join(_code(k if v is REQUIRED else f"{k}={v!r}") for k, v in operator.attrs.items()),
+        ]
+        for operator in operators
+    ]
+    return _table(["Operator", "Inputs", "Outputs", "Attributes"], rows)
+
+
+def _slot(slot: Slot) -> str:
+    kinds = ", ".join(["optional"] * slot.optional + ["a list"] * slot.many)
+    return _code(slot.name) + (f" ({kinds})" if kinds else "")
+
+
+def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows])
+
+
+def _code(text: str) -> str:
+    text = " ".join(text.split()).replace("|", r"\|")
+    fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
+    return f"`{text}`" if fence == "`" else f"{fence} {text} {fence}"
+
+
+def _text(text: str) -> str:
+    return re.sub(r"[\\`*|<&\[]", r"\\\g<0>", " ".join(text.split()))
