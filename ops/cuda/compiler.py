@@ -30,7 +30,9 @@ def compile_source(source: str, arch: str = "sm_90", *, toolkit_headers: bool = 
     from cuda.pathfinder import find_nvidia_header_directory
 
     headers = find_nvidia_header_directory("cudart") if toolkit_headers else None
-    options = ProgramOptions(name="kernel.cu", arch=arch, std="c++17", include_path=headers)
+    options = ProgramOptions(
+        name="kernel.cu", arch=arch, std="c++17", include_path=headers, device_as_default_execution_space=True
+    )
     try:
         return bytes(Program(source, "c++", options).compile("cubin").code)
     except Exception as error:

@@ -1,0 +1,72 @@
+"""Runs a formula over NumPy arrays a block at a time, so that temporaries stay small and in the cache."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+from math import prod
+
+import numpy as np
+
+from ..cuda.broadcasting import Broadcast, Shape
+from .formulas import Formula
+
+_BLOCK = 1 << 14
+Index = tuple[slice, ...]
+
+
+@np.errstate(all="ignore")
+def forward(formula: Formula, frame: Broadcast, inputs: Sequence[np.ndarray]) -> np.ndarray:
+    dtype = inputs[0].dtype
+    working = np.dtype(np.float32) if dtype.itemsize == 2 else dtype
+    result = np.empty(frame.shape, dtype)
+    target, *operands = (_aligned(frame, array) for array in (result, *inputs))
+    for index in _blocks(target.shape):
+        target[index] = formula.value(
+            *(_part(array, index).astype(working, copy=False) for array in operands)
+        )
+    return result
+
+
+@np.errstate(all="ignore")
+def backward(
+    formula: Formula,
+    frame: Broadcast,
+    grad_out: np.ndarray,
+    inputs: Sequence[np.ndarray],
+    wanted: Sequence[bool],
+) -> tuple[np.ndarray | None, ...]:
+    dtype = grad_out.dtype
+    widest = np.dtype(np.complex128 if dtype.kind == "c" else np.float64)
+    working = np.promote_types(np.float32, dtype) if formula.exact_gradients else widest
+    results = {
+        number: np.empty(array.shape, dtype) if array.size == grad_out.size else np.zeros(array.shape, widest)
+        for number, array in enumerate(inputs)
+        if wanted[number]
+    }
+    operands = [_aligned(frame, array) for array in (grad_out, *inputs)]
+    for index in _blocks(operands[0].shape):
+        terms = formula.gradients(*(_part(array, index).astype(working, copy=False) for array in operands))
+        for number, result in results.items():
+            part = _part(_aligned(frame, result), index)
+            if result.size == grad_out.size:
+                part[...] = terms[number]
+            else:
+                axes = tuple(axis for axis, size in enumerate(part.shape) if size == 1)
+                part += terms[number].sum(axes, widest, keepdims=True)
+    return tuple(results[n].astype(dtype, copy=False) if n in results else None for n in range(len(inputs)))
+
+
+def _aligned(frame: Broadcast, array: np.ndarray) -> np.ndarray:
+    # With no axis at all, NumPy would hand back scalars in place of views.
+    return array.reshape(frame.align(array.shape) or (1,))
+
+
+def _part(array: np.ndarray, index: Index) -> np.ndarray:
+    return array[tuple(slice(None) if size == 1 else at for size, at in zip(array.shape, index, strict=True))]
+
+
+def _blocks(shape: Shape) -> Iterator[Index]:
+    if 0 in shape:
+        return iter(())
+    lengths = [max(_BLOCK // prod(shape[axis + 1 :]), 1) for axis in range(len(shape))]
+    cuts = ([slice(at, at + n) for at in range(0, size, n)] for size, n in zip(shape, lengths, strict=True))
+    return product(*cuts)

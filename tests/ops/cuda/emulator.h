@@ -1,0 +1,92 @@
+// Stands in for instructions.cuh and for CUDA itself, so that the engine's kernels run on the host.
+
+#include <math.h>
+#include <string.h>
+#include <ucontext.h>
+
+#define INLINE inline
+#define __device__
+#define __noinline__
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define __shared__ static
+
+struct alignas(8) uint2 { unsigned x, y; };
+struct alignas(16) uint4 { unsigned x, y, z, w; };
+static struct { unsigned x; } threadIdx, blockIdx;
+
+template <class T> T min(T a, T b) { return a < b ? a : b; }
+
+static float float_from_half(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+
+static unsigned short half_from_float(float x) {
+  return x != x ? 0x7FFF : __builtin_bit_cast(unsigned short, _Float16(x));
+}
+
+static unsigned short bfloat_from_float(float x) {
+  const unsigned bits = __builtin_bit_cast(unsigned, x);
+  return x != x ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+static float flushed(float x, bool subnormals) { return subnormals || !(fabsf(x) < 0x1p-126f) ? x : x * 0; }
+
+// These three err by about as much as the hardware may.
+template <bool subnormals> float approximate_log2(float x) {
+  const float exact = log2f(flushed(x, subnormals));
+  return x == 1 ? 0 : x > 0.5f && x < 2 ? exact + 0x1p-22f : exact * (1 + 0x1p-22f);
+}
+template <bool subnormals> float approximate_exp2(float x) {
+  return x == 0 ? 1 : flushed(exp2f(x) * (1 + 0x1p-23f), subnormals);
+}
+static float approximate_reciprocal(float x) { return flushed(1 / flushed(x, false) * (1 - 0x1p-24f), false); }
+
+static void prefetch(const void* address) { (void)*static_cast<const volatile char*>(address); }
+
+static float toward_zero(long double x) {
+  const float nearest = x;
+  return fabsl(nearest) > fabsl(x) ? nextafterf(nearest, 0) : nearest;
+}
+#define __double2float_rz toward_zero
+#define __int2float_rz toward_zero
+#define __uint2float_rz toward_zero
+#define __ll2float_rz toward_zero
+#define __ull2float_rz toward_zero
+
+// Each thread of a block is a fiber. They take turns, and each runs as far as its next barrier.
+static ucontext_t scheduler, fibers[1024];
+static unsigned finished;
+static void (*thread_body)();
+
+static void __syncthreads() { swapcontext(&fibers[threadIdx.x], &scheduler); }
+
+// All warps of the engine's blocks shuffle together, so a barrier for the block serves.
+template <class T> T __shfl_down_sync(unsigned, T value, unsigned distance) {
+  static T offered[1024];
+  const unsigned self = threadIdx.x;
+  offered[self] = value;
+  __syncthreads();
+  if (self % 32 + distance < 32) value = offered[self + distance];
+  __syncthreads();
+  return value;
+}
+
+// False if some threads ended while others waited at a barrier.
+static bool run_block(unsigned threads, bool has_barriers) {
+  static char stacks[1024][1 << 15];
+  for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) {
+    if (!has_barriers) {
+      thread_body();
+      continue;
+    }
+    ucontext_t& fiber = fibers[threadIdx.x];
+    getcontext(&fiber);
+    fiber.uc_stack = {stacks[threadIdx.x], 0, sizeof stacks[0]};
+    fiber.uc_link = &scheduler;
+    makecontext(&fiber, [] { thread_body(), ++finished; }, 0);
+  }
+  for (finished = 0; has_barriers && !finished;) {
+    for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) swapcontext(&scheduler, &fibers[threadIdx.x]);
+  }
+  return !has_barriers || finished == threads;
+}
