@@ -17,7 +17,7 @@ from .options import Options, name_error
 Send = Callable[[str, Any], None]
 """Passes a named piece of plain data to the process that reports, which may be this one."""
 
-_IMPORTS_OPTEST = re.compile(rb"^[ \t]*(?:from|import)[ \t]+(?:[\w.]+,[ \t]*)*optest(?:_ops)?\b", re.M)
+_IMPORTS_OPTEST = rb"(?m)^[ \t]*(?:from|import)[ \t]+(?:[\w.]+,[ \t]*)*optest(?:_ops)?\b"
 _PROGRESS_DELAY, _PROGRESS_INTERVAL = 1.0, 0.1
 
 
@@ -52,8 +52,9 @@ class Runner:
         """Start the work that a suite without optest must not pay for, at the first sign of optest."""
         if self.in_use:
             return
+        imports_it = b"optest" in source and re.search(_IMPORTS_OPTEST, source)
         # Every part of the harness imports optest.errors, and this plugin does not.
-        if self.options.given or "optest.errors" in sys.modules or _IMPORTS_OPTEST.search(source):
+        if self.options.given or "optest.errors" in sys.modules or imports_it:
             self.in_use = True
             self.config.pluginmanager.register(self.guard, "optest-poison-guard")
             if self.gpu_turn is not None:

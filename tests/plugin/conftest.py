@@ -1,4 +1,3 @@
-import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -21,7 +20,4 @@ def fake_driver(tmp_path_factory):
     source = Path(__file__).with_name("fake_cuda.c")
     build = [compiler, "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", folder / "libcuda.so.1", source]
     subprocess.run(build, check=True)
-    # CuPy would try to use the fake when the header asks it for devices.
-    (folder / "cupy.py").write_text("raise ImportError('hidden from this run')")
-    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
-    return {"LD_LIBRARY_PATH": str(folder), "CUDA_VISIBLE_DEVICES": None, "PYTHONPATH": path}
+    return {"LD_LIBRARY_PATH": str(folder), "CUDA_VISIBLE_DEVICES": None}

@@ -48,7 +48,8 @@ class Run:
 class Suite:
     def __init__(self, path):
         self.path = path
-        self.write(kit=KIT)
+        # Without CuPy, a run starts sooner and is the same on every machine.
+        self.write(kit=KIT, cupy="raise ImportError('hidden from this run')")
         self.configure("")
 
     def write(self, **modules):

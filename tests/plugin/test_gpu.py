@@ -53,10 +53,11 @@ BLAME = "This test poisoned the CUDA context: CUDA_ERROR_ILLEGAL_ADDRESS."
 
 
 @pytest.fixture(autouse=True)
-def card():
+def card(suite):
     optest.require_place("cuda")
     import cupy
 
+    (suite.path / "cupy.py").unlink()
     return cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
 
 

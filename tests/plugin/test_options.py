@@ -196,7 +196,6 @@ def test_the_header_names_devices_and_versions_once(suite, workers):
 
 def test_the_header_finds_a_gpu_through_the_suites_own_framework(suite):
     suite.write(
-        cupy="raise ImportError('hidden from this run')",
         torch="__version__ = '2.0'",
         test_torch="""
         import optest, torch

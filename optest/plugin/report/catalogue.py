@@ -8,6 +8,7 @@ from ...registry import REQUIRED, Kernel, Operator, Slot
 from ..survey import checks_of
 from .digest import LETTERS, group, in_order
 
+_COLUMNS = ("float64", "float32", "float16", "bfloat16")
 _INTRODUCTION = """\
 # Operators
 
@@ -33,13 +34,16 @@ def render_catalogue(operators: Iterable[Operator]) -> str:
 
 def _kernels(operators: Sequence[Operator]) -> str:
     checks = [check for operator in operators for check in checks_of(operator)]
-    dtypes = in_order((check.dtype for check in checks), DTYPES)
     rows = []
     for (name, where), its_checks in sorted(group(checks, lambda c: (c.operator, c.where)).items()):
-        by_dtype = group(its_checks, lambda check: check.dtype)
-        cells = (" ".join(LETTERS[check.check] for check in by_dtype.get(dtype, [])) for dtype in dtypes)
-        rows.append([_code(name), _text(where), *(cell or "-" for cell in cells)])
-    return _table(["Operator", "Place", *dtypes], rows)
+        letters = {
+            dtype: " ".join(LETTERS[check.check] for check in alike)
+            for dtype, alike in group(its_checks, lambda check: check.dtype).items()
+        }
+        rest = group(in_order(letters.keys() - _COLUMNS, DTYPES), letters.__getitem__)
+        others = "; ".join(f"{passes}: {', '.join(dtypes)}" for passes, dtypes in rest.items())
+        rows.append([_code(name), _text(where), *(letters.get(d, "-") for d in _COLUMNS), others or "-"])
+    return _table(["Operator", "Place", *_COLUMNS, "Other dtypes"], rows)
 
 
 def _limits(operators: Sequence[Operator]) -> str:
