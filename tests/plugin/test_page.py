@@ -123,8 +123,14 @@ def test_the_title_is_the_verdict(tmp_path, statuses, problems, verdict):
     assert written(report, tmp_path / "a.html").text.strip().startswith(f"optest: {verdict}:root")
 
 
-def test_text_that_is_not_unicode_is_spelt_out(tmp_path):
-    assert "[test]\\udc80" in written(report_with("\udc80"), tmp_path / "a.html").text
+def test_characters_that_would_hide_or_reorder_text_are_spelt_out(tmp_path):
+    page = written(report_with("\udc80\u202e\0é\n"), tmp_path / "a.html")
+    assert "[test]\\udc80\\u202e\\x00é\n" in page.text
+
+
+def test_a_failure_is_headed_by_what_was_checked(tmp_path):
+    heading = "[operator] [check] on [place] ([library]) in [dtype]: 9x of its tolerance"
+    assert heading in written(report_with(""), tmp_path / "a.html").text
 
 
 def test_the_picture_is_dark_exactly_where_the_limit_is_passed():

@@ -2,6 +2,9 @@
 
 import pytest
 
+from optest.plugin.report.gather import never_tested
+from optest.plugin.report.model import Check, Outcome, Subject
+
 from .suite import Suite
 
 MIXED = """
@@ -166,6 +169,12 @@ def test_workers_give_the_same_report(mixed, run):
 def test_never_tested_keeps_to_the_chosen_places_and_dtypes(mixed):
     run = mixed.run("-k", "passes_here", "--optest-places=cpu", "--optest-dtypes=float32")
     assert gaps(run, "scale") == {("grad", "cpu", "float32")}
+
+
+def test_a_suite_of_its_own_functions_is_not_told_of_the_registry():
+    tests = [Outcome("a", "passed", checks=[Check("mine", "output", "cpu", "float16")])]
+    registered = [Subject("conv2d", "output", "cpu", None, "float32")]
+    assert never_tested(registered, tests) == [Subject("mine", "grad", "cpu", None, "float16")]
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,13 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def visible(text: str) -> str:
+    """With escapes for the characters that a terminal or browser would obey or hide. Line breaks stay."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+
+
 def share(ratio: float) -> str:
     """How much of a tolerance was used: a percentage up to the limit, and a multiple past it."""
     if ratio >= UNBOUNDED:

@@ -38,6 +38,9 @@ def never_tested(registered: Iterable[Subject], tests: Sequence[Outcome]) -> lis
     skipped = {_as_output(check.subject) for check in checks if check.status == "skipped"}
     wanted = dict.fromkeys(registered)
     known = {subject.operator for subject in wanted}
+    if checks and known.isdisjoint(check.operator for check in checks):
+        # A suite of its own functions owes nothing to the operators that happen to be installed.
+        wanted.clear()
     for check in checks:
         # The registry knows which of its kernels have a backward. Any other float operator may have one.
         differentiable = "float" in check.dtype or "complex" in check.dtype

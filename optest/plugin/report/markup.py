@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from html import escape
 
+from .digest import visible
+
 
 class Markup(str):
     """Text that is already HTML."""
@@ -11,7 +13,7 @@ class Markup(str):
 def tag(name: str, /, *children: object, **attributes: object) -> Markup:
     """An element. `class_` gives the attribute "class", `data_x` "data-x"; None leaves one out."""
     opening = name + "".join(
-        f' {key.rstrip("_").replace("_", "-")}="{escape(str(value))}"'
+        f' {key.rstrip("_").replace("_", "-")}="{escape(visible(str(value)))}"'
         for key, value in attributes.items()
         if value is not None
     )
@@ -25,4 +27,4 @@ def _join(child: object) -> str:
         return child
     if isinstance(child, Iterable) and not isinstance(child, str):
         return "".join(map(_join, child))
-    return "" if child is None else escape(str(child), quote=False)
+    return "" if child is None else escape(visible(str(child)), quote=False)

@@ -9,6 +9,7 @@ from .digest import LETTERS, Entry, counted, group, in_order, share
 from .markup import Markup, tag
 from .model import Check, Outcome, Subject
 
+_ROWS_A_HEAD = 14
 # Worst first: a cell shows the worst that it holds. Each has a sign too, for readers who cannot tell hues.
 _SIGNS = {"failed": "✗", "passed": "✓", "xfailed": "!", "skipped": "−", "never": "?"}  # noqa: RUF001
 _WORDS = {"xfailed": "failed as expected", "never": "never tested"}
@@ -52,8 +53,13 @@ def build_cells(entries: Iterable[Entry], gaps: Iterable[Subject]) -> list[Cell]
 
 def matrix(cells: Sequence[Cell]) -> Markup:
     dtypes = in_order({cell.dtype for cell in cells}, DTYPES)
-    bodies = []
+    names = tag("tr", (tag("th", name, scope="col") for name in ["Operator", "Place", *dtypes]))
+    bodies, since_names = [], 0
     for operator, its_cells in group(cells, lambda cell: cell.operator).items():
+        # The table may scroll sideways, and a head cannot stick to the window from inside such a box.
+        if since_names >= _ROWS_A_HEAD:
+            bodies.append(tag("tbody", names))
+            since_names = 0
         places = group(its_cells, lambda cell: cell.where)
         rows: list[Markup] = []
         for where, row in places.items():
@@ -62,8 +68,9 @@ def matrix(cells: Sequence[Cell]) -> Markup:
             shown = (tag("td", _overview(by_dtype[dtype]) if dtype in by_dtype else None) for dtype in dtypes)
             rows.append(tag("tr", name, tag("th", where, scope="row"), shown))
         bodies.append(tag("tbody", rows))
-    head = tag("thead", tag("tr", (tag("th", name, scope="col") for name in ["Operator", "Place", *dtypes])))
-    return tag("div", _legend(), tag("div", tag("table", head, bodies, class_="matrix"), class_="wide"))
+        since_names += len(rows)
+    table = tag("table", tag("thead", names), bodies, class_="matrix")
+    return tag("div", _legend(), tag("div", table, class_="wide"))
 
 
 def listing(cells: Sequence[Cell], failure_anchors: dict[int, str]) -> list[Markup]:

@@ -56,9 +56,9 @@ def render_page(report: Report) -> str:
         "input", id="filter", type="search", placeholder="Filter: conv2d cuda failed", aria_label="Filter"
     )
     sections: dict[str, object] = {
-        "Operators": cells and matrix(cells),
         "Failures": [_failure(t, anchors[id(t)], n < _OPEN_FAILURES) for n, t in enumerate(failed)],
         "Did not run": _not_run(report),
+        "Operators": cells and matrix(cells),
         "Closest to the limit": _closest(digest.closest_to_limit(report)[:_CLOSEST]),
         "Loosened": _folds(digest.loosenings(report)),
         "Skipped": [*_folds(digest.skip_reasons(report)), *_skipped_without_checks(report)],
@@ -123,7 +123,7 @@ def _failure(test: Outcome, anchor: str, is_open: bool) -> Markup:
 
 def _failed_check(check: Check) -> Markup:
     used = f": {share(check.tolerance_used)} of its tolerance" if check.tolerance_used > 1 else ""
-    text = tag("div", tag("h3", check.subject, used), tag("pre", check.message))
+    text = tag("div", tag("h3", str(check.subject), used), tag("pre", check.message))
     return tag("div", text, _figure(check.error_map or []), class_="finding")
 
 
@@ -151,7 +151,7 @@ def _folds(groups: dict[str, list[Entry]]) -> list[Markup]:
 
 
 def _named(test: Outcome, check: Check) -> list[Markup]:
-    return [tag("code", test.id), tag("span", " ", check.subject, class_="remark")]
+    return [tag("code", test.id), tag("span", " ", str(check.subject), class_="remark")]
 
 
 def _test_fold(title: str, tests: Sequence[Outcome]) -> Markup:

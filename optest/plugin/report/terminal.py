@@ -75,5 +75,4 @@ def _table(report: Report) -> list[Line]:
 
 
 def _plain(text: str) -> str:
-    """One line, with no character that a terminal would obey."""
-    return "".join(c if c.isprintable() else " " if c.isspace() else ascii(c)[1:-1] for c in text)
+    return digest.visible(text).replace("\n", " ")
