@@ -71,7 +71,8 @@ template <class Float> INLINE Float power_of_sign(Float x, Float y) {
     // Every half from 2^11 up is even. Adding 2^23 rounds to a whole number, with its parity in the last bit.
     const float size = fabsf(y) > 0x1p11f ? 0x1p11f : fabsf(y), shifted = size + 0x1p23f;
     const float sign = bit_cast<float>((bit_cast<unsigned>(shifted) << 31 & bit_cast<unsigned>(x)) | 0x3F800000);
-    return shifted - 0x1p23f == size ? sign : x < 0 && isfinite(x) ? not_a_number<Float>() : 1;
+    const float fractional = (x < 0) & isfinite(x) ? not_a_number<float>() : 1;
+    return shifted - 0x1p23f == size ? sign : fractional;
   } else {
     if (trunc(y) != y) return x < 0 && isfinite(x) ? not_a_number<Float>() : 1;
     return trunc(y / 2) != y / 2 ? copysign(Float(1), x) : 1;
@@ -98,6 +99,10 @@ template <class Float> INLINE Float power_by_base(Float x, Float y) {
 
 // The derivative of x^y by y.
 template <class Float> INLINE Float power_by_exponent(Float x, Float y) {
-  if constexpr (is_half<In<0>>) return x < 0 ? not_a_number<float>() : power(x, y) * (half_log2(fabsf(x)) * 0.69314718f);
-  else return power(x, y) * log(x);
+  if constexpr (is_half<In<0>>) {
+    const float logarithm = half_log2(fabsf(x)) * 0.69314718f;
+    return power(x, y) * (x < 0 ? not_a_number<float>() : logarithm);
+  } else {
+    return power(x, y) * log(x);
+  }
 }

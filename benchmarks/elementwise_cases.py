@@ -1,0 +1,115 @@
+"""What benchmarks/elementwise.py times, and the target of each case as a multiple of its floor."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import optest_ops
+
+Shape = tuple[int, ...]
+SHAPES = [(1000, 130, 17), (1000, 100, 10, 10), (1000, 100, 200), (100, 1000, 25, 40)]
+LARGE, ODD, SQUARE = SHAPES[-1], (1001, 999, 101), (10_000, 10_000)
+PEER_NAMES = {
+    # In torch, and in CuPy.
+    "add": ("add", "add"),
+    "sub": ("sub", "subtract"),
+    "mul": ("mul", "multiply"),
+    "div": ("div", "divide"),
+    "pow": ("pow", "power"),
+    "mod": ("remainder", "mod"),
+    "max": ("maximum", "maximum"),
+    "min": ("minimum", "minimum"),
+    "fmax": ("fmax", "fmax"),
+    "fmin": ("fmin", "fmin"),
+    "heaviside": ("heaviside", "heaviside"),
+}
+BROADCASTS = {
+    "outer": (LARGE, (25, 40)),
+    "inner": (LARGE, (100, 1000, 1, 1)),
+    "middle": (LARGE, (100, 1, 25, 40)),
+    "outer and inner": (LARGE, (1000, 1, 1)),
+}
+UNTUNED_BROADCASTS = {
+    "scalar": (LARGE, ()),
+    "short rows": (LARGE, (40,)),
+    "short inner": (LARGE, (100, 1000, 25, 1)),
+    "odd outer": (ODD, (101,)),
+    "odd inner": (ODD, (1001, 999, 1)),
+    "odd middle": (ODD, (1001, 1, 101)),
+    "3 channels": ((128, 512, 512, 3), (3,)),
+    "both sides": ((10_000, 1), (1, 10_000)),
+    "small": (SHAPES[0], (130, 1)),
+    "medium": (SHAPES[2], (100, 1)),
+}
+FUSED = optest_ops.ElementwiseKernel("fused", ["x", "y", "z"], ["x + y * z", "x / z"])
+
+
+class Input(NamedTuple):
+    shape: Shape
+    dtype: str = "float16"
+    layout: str = "dense"
+    """Or "transposed", or "offset" by one element."""
+    positive: bool = False
+
+
+class Case(NamedTuple):
+    name: str
+    inputs: list[Input]
+    ours: Callable[..., Any]
+    formula: Callable[..., Any]
+    """`formula(library, *inputs)` is the forward in torch or CuPy."""
+    target: float | None = None
+    backward: bool = False
+    """`ours` takes a cotangent before the inputs."""
+
+
+def operator(
+    name: str, label: str, *inputs: Input, target: float | None = None, backward: bool = False
+) -> Case:
+    def formula(library: Any, *arrays: Any) -> Any:
+        if name == "relu":
+            return library.relu(*arrays) if library.__name__ == "torch" else library.maximum(*arrays, 0)
+        return getattr(library, PEER_NAMES[name][library.__name__ == "cupy"])(*arrays)
+
+    suffix = "_grad" * backward
+    ours = getattr(optest_ops, ("relu" if name == "relu" else f"elementwise_{name}") + suffix)
+    operands = [inputs[0]._replace(positive=name == "pow"), *inputs[1:]]
+    return Case(f"{name}{suffix} {label}".strip(), operands, ours, formula, target, backward)
+
+
+def cast(source: str, dtype: str, target: float | None = None) -> Case:
+    def formula(library: Any, x: Any) -> Any:
+        return x.to(getattr(library, dtype)) if library.__name__ == "torch" else x.astype(dtype)
+
+    name = f"cast {source} to {dtype}"
+    return Case(name, [Input(LARGE, source)], lambda x: optest_ops.cast(x, dtype), formula, target)
+
+
+def cases() -> Iterator[Case]:
+    large = Input(LARGE)
+    for backward, targets in (
+        (False, {"fmax": 1.05, "mod": 1.05, "heaviside": 1.05, "pow": 1.1}),
+        (True, {"pow": 1.25, "mod": 1.25, "fmax": 1.25}),
+    ):
+        for name in PEER_NAMES:
+            yield operator(name, "", large, large, target=targets.get(name), backward=backward)
+        yield operator("relu", "", large, backward=backward)
+    for backward, target in ((False, 1.1), (True, 1.5)):
+        for label, shapes in (BROADCASTS | UNTUNED_BROADCASTS).items():
+            limit = target if label in BROADCASTS else None
+            yield operator("fmax", f"broadcast {label}", *map(Input, shapes), target=limit, backward=backward)
+    inputs = [large, Input((25, 40)), Input((1000, 1, 1))]
+    yield Case("two outputs, broadcast", inputs, FUSED, lambda _, x, y, z: (x + y * z, x / z), 1.1)
+    yield cast("float16", "bfloat16", 1.15)
+    yield cast("int8", "float16", 1.15)
+    yield cast("float32", "float8_e4m3fn")
+    yield cast("float32", "int64")
+    for shape in (*SHAPES[:-1], ODD):
+        yield operator("fmax", str(list(shape)), Input(shape), Input(shape))
+    transposed = Input(SQUARE, layout="transposed")
+    yield operator("fmax", "misaligned", Input(LARGE, layout="offset"), large)
+    yield operator("fmax", "both transposed", transposed, transposed)
+    for backward in (False, True):
+        yield operator("fmax", "one transposed", Input(SQUARE), transposed, backward=backward)
+    for dtype in ("bfloat16", "float32"):
+        for name in ("pow", "mod"):
+            yield operator(name, dtype, Input(LARGE, dtype), Input(LARGE, dtype))
