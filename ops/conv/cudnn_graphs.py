@@ -1,11 +1,13 @@
-"""Describes one product of a convolution to cuDNN, and lists the plans that compute it precisely enough."""
+"""Describes a problem to cuDNN, and builds the plans that cuDNN offers for it."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import cudnn
+import cupy
 
-from .geometry import Geometry, Shape
+from .problem import Problem
 
 # The frontend's compiled graph. Its Python wrapper inspects every buffer on every run, which takes longer
 # than many convolutions do.
@@ -17,24 +19,21 @@ _DATA_TYPES = {
     "float16": cudnn.data_type.HALF,
     "bfloat16": cudnn.data_type.BFLOAT16,
 }
-# For each result: cuDNN's operation, and its two operands in order.
-_OPERATIONS = {
-    "output": (Graph.conv_fprop, "input", "filter"),
-    "input": (Graph.conv_dgrad, "output", "filter"),
-    "filter": (Graph.conv_wgrad, "input", "output"),
-}
+_OPERATIONS = {"output": Graph.conv_fprop, "input": Graph.conv_dgrad, "filter": Graph.conv_wgrad}
+_COMPILED = cudnn.behavior_note.RUNTIME_COMPILATION
+_SMALL_MULTIPLICATIONS = 1 << 20
 
 
-class Problem(NamedTuple):
-    """Everything that affects a plan on one device. All three arrays are dense and aligned to 16 bytes."""
+class Plan(Protocol):
+    @property
+    def name(self) -> str: ...
 
-    result: str
-    """"output"; or "input" or "filter", for its gradient."""
-    geometry: Geometry
-    filter_channels_last: bool
+    def run(self, handle: int, first: int, second: int, result: int) -> None:
+        """Queue the product on the current stream, which is the handle's. The arrays are given by address."""
 
 
-class Plan(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class EnginePlan:
     graph: Any
     position: int
     workspace_bytes: int
@@ -43,70 +42,77 @@ class Plan(NamedTuple):
     def name(self) -> str:
         return self.graph.get_plan_name_at_index(self.position)
 
-    def run(self, handle: int, first: int, second: int, result: int, workspace: int) -> None:
-        """Queue the product on the handle's stream. The other arguments are device addresses."""
-        self.graph._execute_plan_at_index({1: first, 2: second, 3: result}, workspace, self.position, handle)
+    def run(self, handle: int, first: int, second: int, result: int) -> None:
+        # CuPy's pool reuses freed memory only on the stream that had it, so no other stream shares this.
+        workspace = cupy.cuda.alloc(self.workspace_bytes) if self.workspace_bytes else None
+        arrays = {1: first, 2: second, 3: result}
+        self.graph._execute_plan_at_index(arrays, workspace.ptr if workspace else 0, self.position, handle)
 
 
-def candidate_plans(problem: Problem, modes: list[Any], **device: Any) -> Iterator[Plan]:
-    """The plans that the heuristics `modes` offer, best first, each built when it is asked for.
+def is_small(problem: Problem) -> bool:
+    """Whether launching takes longer than computing, so that no plan is worth waiting for."""
+    return problem.multiplications <= _SMALL_MULTIPLICATIONS
 
-    `device` is `handle=` or, to plan with no GPU, `device_property=`.
-    """
-    graph = _describe(problem, device)
+
+def engine_plans(problem: Problem, handle: int) -> Iterator[EnginePlan]:
+    """cuDNN's plans in the order of its heuristics. Each is built only when it is asked for."""
+    graph = _describe(problem, handle)
     try:
-        graph.create_execution_plans(modes)
+        graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
     except cudnn.cudnnGraphNotSupportedError:
         return
-    graph.deselect_numeric_notes(_imprecise(problem.geometry))
-    seen = set()
+    graph.deselect_numeric_notes(_unwanted_notes(problem))
+    exhaustive = problem.geometry.exhaustive_search
+    if is_small(problem) and not exhaustive:
+        graph.deselect_behavior_notes([_COMPILED])
+    positions: dict[str, int] = {}
     for position in range(graph.get_execution_plan_count()):
-        name = graph.get_plan_name_at_index(position)
-        if name in seen:
+        positions.setdefault(graph.get_plan_name_at_index(position), position)
+
+    built = set()
+    for position in positions.values():
+        engine, _ = graph.get_engine_and_knobs_at_index(position)
+        # Compiling takes a good part of a second, and an engine's first variant is nearly always its best.
+        if (
+            engine in built
+            and not exhaustive
+            and _COMPILED in graph.get_behavior_notes_for_plan_at_index(position)
+        ):
             continue
-        seen.add(name)
         try:
             graph.build_plan_at_index(position)
         except cudnn.cudnnGraphNotSupportedError:
             continue
-        yield Plan(graph, position, graph.get_workspace_size_plan_at_index(position))
+        built.add(engine)
+        yield EnginePlan(graph, position, graph.get_workspace_size_plan_at_index(position))
 
 
-def _imprecise(geometry: Geometry) -> list[Any]:
+def _unwanted_notes(problem: Problem) -> list[Any]:
     note = cudnn.numerical_note
-    # FFT and Winograd plans lose digits, and spread a NaN to outputs that do not depend on it.
-    notes = [note.DOWN_CONVERT_INPUTS, note.REDUCED_PRECISION_REDUCTION, note.FFT, note.WINOGRAD]
-    if geometry.dtype == "float32" and not geometry.allow_tf32:
+    notes = [note.DOWN_CONVERT_INPUTS, note.REDUCED_PRECISION_REDUCTION]
+    if problem.geometry.dtype == "float32" and not problem.geometry.allow_tf32:
         notes.append(note.TENSOR_CORE)
+    if is_small(problem):
+        # These mix the rounding errors of a whole tile, which only their speed on large problems excuses.
+        notes += [note.FFT, note.WINOGRAD]
     return notes
 
 
-def _describe(problem: Problem, device: dict[str, Any]) -> Any:
+def _describe(problem: Problem, handle: int) -> Any:
     geometry = problem.geometry
     stored = _DATA_TYPES[geometry.dtype.name]
     summed = stored if geometry.dtype == "float64" else cudnn.data_type.FLOAT
-    graph = Graph(io_data_type=stored, compute_data_type=summed, **device)
-    shapes = {"input": geometry.input_shape, "filter": geometry.filter_shape, "output": geometry.output_shape}
-    strides = {
-        role: _strides(shape, problem.filter_channels_last if role == "filter" else geometry.channels_last)
-        for role, shape in shapes.items()
-    }
-    operation, *roles = _OPERATIONS[problem.result]
-    result = operation(
+    graph = Graph(io_data_type=stored, compute_data_type=summed, handle=handle)
+    operands = enumerate(problem.roles[:2], 1)
+    result = _OPERATIONS[problem.result](
         graph,
-        *(graph.tensor(shapes[role], strides[role], uid=uid) for uid, role in enumerate(roles, 1)),
-        pre_padding=geometry.pad_before,
-        post_padding=geometry.pad_after,
+        *(graph.tensor(problem.shape(role), problem.strides(role), uid=uid) for uid, role in operands),
+        padding=geometry.pad_before,
         stride=geometry.strides,
         dilation=geometry.dilations,
     )
-    result.set_output(True).set_uid(3).set_dim(shapes[problem.result]).set_stride(strides[problem.result])
+    result.set_output(True).set_uid(3)
+    result.set_dim(problem.shape(problem.result)).set_stride(problem.strides(problem.result))
     graph.validate()
     graph.build_operation_graph()
     return graph
-
-
-def _strides(shape: Shape, channels_last: bool) -> Shape:
-    _, channels, height, width = shape
-    inner = (1, width * channels, channels) if channels_last else (height * width, width, 1)
-    return channels * height * width, *inner

@@ -2,39 +2,51 @@
 
 import threading
 from collections import OrderedDict
-from functools import partial
+from functools import cache
 
 import cudnn
 import cupy
+from cupy.cuda import get_current_stream
 
-from .cudnn_graphs import Plan, Problem
-from .cudnn_tuning import fastest_plan, first_plan, is_worth_timing
+from optest import UsageError
+
+from .cudnn_graphs import Plan
+from .cudnn_tuning import choose_plan
 from .geometry import Array, Geometry
+from .problem import Problem, evenly_padded
 
 _ALIGNMENT = 16
 _PLANS_KEPT = 4096
+# A `Problem` as the plain tuple that it equals, which is quicker to make.
+_Fields = tuple[str, Geometry, bool]
 
 
 class CudnnProducts:
     arrays = cupy
 
     def output(self, geometry: Geometry, input: Array, filter: Array) -> Array:
+        geometry, input = _with_even_padding(geometry, input)
         filter, channels_last = _dense_filter(geometry, filter)
         result = cupy.ndarray(geometry.stored(geometry.output_shape), geometry.dtype)
-        return _compute(Problem("output", geometry, channels_last), _dense(input), filter, result)
+        return _compute(("output", geometry, channels_last), input, filter, result)
 
     def input_grad(self, geometry: Geometry, grad_out: Array, filter: Array) -> Array:
+        inside = None
+        if geometry.pad_before != geometry.pad_after:
+            geometry, inside = evenly_padded(geometry)
         filter, channels_last = _dense_filter(geometry, filter)
         result = cupy.ndarray(geometry.stored(geometry.input_shape), geometry.dtype)
-        return _compute(Problem("input", geometry, channels_last), _dense(grad_out), filter, result)
+        _compute(("input", geometry, channels_last), _dense(grad_out), filter, result)
+        return result if inside is None else _dense(result[inside])
 
     def filter_grad(self, geometry: Geometry, grad_out: Array, input: Array, filter: Array) -> Array:
+        geometry, input = _with_even_padding(geometry, input)
         channels_last = _is_channels_last(geometry, filter)
-        if channels_last:
+        if channels_last and not filter._c_contiguous:
             result = cupy.ndarray(geometry.stored(filter.shape), geometry.dtype).transpose(0, 3, 1, 2)
         else:
             result = cupy.ndarray(filter.shape, geometry.dtype)
-        return _compute(Problem("filter", geometry, channels_last), _dense(input), _dense(grad_out), result)
+        return _compute(("filter", geometry, channels_last), input, _dense(grad_out), result)
 
 
 class DeviceState:
@@ -43,52 +55,52 @@ class DeviceState:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.handle = cudnn.create_handle()
-        self.plans: OrderedDict[Problem, Plan] = OrderedDict()
+        self.plans: OrderedDict[_Fields, Plan] = OrderedDict()
 
-    def run(self, problem: Problem, first: Array, second: Array, result: Array) -> None:
-        stream = cupy.cuda.get_current_stream()
+    def run(self, problem: _Fields, first: int, second: int, result: int) -> None:
         with self.lock:
-            cudnn.set_stream(self.handle, stream.ptr)
-            plan = self.plans.get(problem) or self._choose(problem, stream, first, second, result)
-            self._launch(first, second, result, plan)
+            cudnn.set_stream(self.handle, get_current_stream().ptr)
+            plan = self.plans.get(problem) or self._add_plan(Problem(*problem))
+            plan.run(self.handle.backend_handle, first, second, result)
 
-    def _choose(self, problem: Problem, stream: cupy.cuda.Stream, *arrays: Array) -> Plan:
-        handle = self.handle.backend_handle
-        if not is_worth_timing(problem):
-            plan = first_plan(problem, handle)
-        elif stream.is_capturing():
-            # Nothing runs while a CUDA graph is recorded. A later call can still time the plans.
-            return first_plan(problem, handle)
-        else:
-            plan = fastest_plan(problem, handle, partial(self._launch, *arrays))
-        if len(self.plans) >= _PLANS_KEPT:
+    def _add_plan(self, problem: Problem) -> Plan:
+        if get_current_stream().is_capturing():
+            raise UsageError(
+                f"A convolution cannot choose its cuDNN plan while a CUDA graph is captured: {problem}. "
+                "Make the same call once before the capture."
+            )
+        plan = self.plans[problem] = choose_plan(problem, self.handle.backend_handle)
+        if len(self.plans) > _PLANS_KEPT:
             self.plans.popitem(last=False)
-        self.plans[problem] = plan
         return plan
 
-    def _launch(self, first: Array, second: Array, result: Array, plan: Plan) -> None:
-        # CuPy's pool gives freed memory back only to the stream that had it, so no other stream shares this.
-        workspace = cupy.cuda.alloc(plan.workspace_bytes) if plan.workspace_bytes else None
-        address = workspace.ptr if workspace else 0
-        plan.run(self.handle.backend_handle, first.data.ptr, second.data.ptr, result.data.ptr, address)
+
+@cache
+def device_state(device: int) -> DeviceState:
+    """`device` must be the current one, because a handle belongs to the device that it was made on."""
+    return DeviceState()
 
 
-DEVICES: dict[int, DeviceState] = {}
-_devices_lock = threading.Lock()
-
-
-def _compute(problem: Problem, first: Array, second: Array, result: Array) -> Array:
-    device = result.data.device_id
-    if device not in DEVICES:
-        with _devices_lock:
-            if device not in DEVICES:
-                DEVICES[device] = DeviceState()
-    DEVICES[device].run(problem, first, second, result)
+def _compute(problem: _Fields, first: Array, second: Array, result: Array) -> Array:
+    memory = result.data
+    device_state(memory.device_id).run(problem, first.data.ptr, second.data.ptr, memory.ptr)
     return result
 
 
+def _with_even_padding(geometry: Geometry, input: Array) -> tuple[Geometry, Array]:
+    """The same convolution of a dense input, with equal padding on both sides, as most engines need."""
+    if geometry.pad_before == geometry.pad_after:
+        return geometry, _dense(input)
+    even, inside = evenly_padded(geometry)
+    if even.input_shape == geometry.input_shape:
+        return even, _dense(input)
+    padded = cupy.zeros(even.stored(even.input_shape), even.dtype)
+    padded[inside] = input
+    return even, padded
+
+
 def _dense(array: Array) -> Array:
-    return array if array.flags.c_contiguous and not array.data.ptr % _ALIGNMENT else array.copy()
+    return array if array._c_contiguous and not array.data.ptr % _ALIGNMENT else array.copy()
 
 
 def _dense_filter(geometry: Geometry, filter: Array) -> tuple[Array, bool]:
@@ -100,4 +112,8 @@ def _dense_filter(geometry: Geometry, filter: Array) -> tuple[Array, bool]:
 
 def _is_channels_last(geometry: Geometry, filter: Array) -> bool:
     """Whether the filter's memory is in the order of NHWC data, which spares cuDNN a transposition."""
-    return geometry.channels_last and filter.transpose(0, 2, 3, 1).flags.c_contiguous
+    if not geometry.channels_last:
+        return False
+    if filter._c_contiguous:
+        return geometry.filter_shape[1] == 1 or geometry.filter_shape[2:] == (1, 1)
+    return filter.transpose(0, 2, 3, 1)._c_contiguous

@@ -1,5 +1,6 @@
 """Checks the arguments of a convolution and works out its sizes, for the kernels of every place."""
 
+import pickle
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -24,6 +25,8 @@ ATTRS: dict[str, Any] = {
     "fuse_relu_before_depthwise_conv": False,
     "allow_tf32": False,
 }
+LARGEST_STEP = 65535
+"""Of a stride, a dilation or a padding."""
 
 
 class Geometry(NamedTuple):
@@ -60,14 +63,21 @@ _cache: dict[tuple[Any, ...], Geometry] = {}
 def conv_geometry(op_type: str, input: Array, filter: Array, attrs: Mapping[str, Any]) -> Geometry:
     """The geometry of a call, or a `UsageError` that names the bad argument. Missing attributes default."""
     arrays = (input.shape, input.dtype, filter.shape, filter.dtype)
-    # A repr is cheap, works for lists, and tells a stride of 1 from one of 1.0, which is an error.
-    key = (arrays, repr(attrs))
+    key = (arrays, attrs_key(attrs))
     geometry = _cache.get(key)
     if geometry is None:
         if len(_cache) >= _CACHE_SIZE:
             _cache.clear()
         geometry = _cache[key] = _geometry(op_type, *arrays, _Attributes(op_type, attrs))
     return geometry
+
+
+def attrs_key(attrs: Mapping[str, Any]) -> object:
+    """A cheap cache key that takes lists, and tells a stride of 1 from one of 1.0, which is an error."""
+    try:
+        return pickle.dumps(attrs)
+    except (pickle.PicklingError, TypeError, AttributeError):
+        return object()
 
 
 def check_like(op_type: str, name: str, array: Array, shape: Shape, dtype: np.dtype) -> None:
@@ -201,8 +211,10 @@ class _Attributes:
         value = self.values[name]
         items = value.tolist() if isinstance(value, np.ndarray) else value
         fits = isinstance(items, list | tuple) and len(items) in lengths
-        if not fits or not all(_is_integer(item, lowest) for item in items):
-            raise self._error(name, f"{' or '.join(map(str, lengths))} integers of at least {lowest}")
+        if not fits or not all(_is_integer(item, lowest) and item <= LARGEST_STEP for item in items):
+            raise self._error(
+                name, f"{' or '.join(map(str, lengths))} integers from {lowest} to {LARGEST_STEP}"
+            )
         return tuple(map(int, items))
 
     def _error(self, name: str, wanted: str) -> UsageError:

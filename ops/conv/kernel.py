@@ -6,6 +6,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from optest import UsageError
+
 from .geometry import Array, Geometry, check_like, conv_geometry
 
 
@@ -45,22 +47,22 @@ class ConvKernel:
         needs_grad: Sequence[bool] = (True, True),
         **attrs: Any,
     ) -> tuple[Array, Array]:
-        return self.grads(
-            conv_geometry(self.op_type, input, filter, attrs), grad_out, input, filter, needs_grad
-        )
+        geometry = conv_geometry(self.op_type, input, filter, attrs)
+        return self.grads(geometry, input, filter, grad_out, needs_grad)
 
     def double_backward(
         self, grad_grads: Sequence[Array], grad_out: Array, input: Array, filter: Array, **attrs: Any
     ) -> tuple[Array, Array, Array]:
         geometry = conv_geometry(self.op_type, input, filter, attrs)
-        return self.double_grads(geometry, grad_grads, grad_out, input, filter)
+        return self.double_grads(geometry, input, filter, grad_out, *grad_grads)
 
     def output(self, geometry: Geometry, input: Array, filter: Array) -> Array:
         return self._output(geometry, self._gated(geometry, input, input), filter)
 
     def grads(
-        self, geometry: Geometry, grad_out: Array, input: Array, filter: Array, needs_grad: Sequence[bool]
+        self, geometry: Geometry, input: Array, filter: Array, grad_out: Array, needs_grad: Sequence[bool]
     ) -> tuple[Array, Array]:
+        check_pair(self.op_type, "needs_grad", needs_grad)
         self._check_grad_out(geometry, grad_out)
         grad_input = grad_filter = None
         if needs_grad[0]:
@@ -70,7 +72,7 @@ class ConvKernel:
         return grad_input, grad_filter
 
     def double_grads(
-        self, geometry: Geometry, grad_grads: Sequence[Array], grad_out: Array, input: Array, filter: Array
+        self, geometry: Geometry, input: Array, filter: Array, grad_out: Array, *grad_grads: Array
     ) -> tuple[Array, Array, Array]:
         """The gradients for (grad_out, input, filter). A cotangent of None counts as zeros."""
         self._check_grad_out(geometry, grad_out)
@@ -113,12 +115,19 @@ class ConvKernel:
         """`values` where a fused relu lets `input` through. A NaN gets through."""
         if not geometry.fuse_relu:
             return values
-        zero = self._zeros((), input)
+        # As bits, because CuPy's `where` turns bfloat16 into float32.
+        bits = values.view(f"u{values.itemsize}")
         with np.errstate(invalid="ignore"):
-            return self.backend.arrays.where(input <= zero, zero, values)
+            return (bits * ~(input <= self._zeros((), input))).view(values.dtype)
 
     def _zeros(self, shape: tuple[int, ...], like: Array) -> Array:
         return self.backend.arrays.zeros(shape, like.dtype)
 
     def _check_grad_out(self, geometry: Geometry, grad_out: Array) -> None:
         check_like(self.op_type, "grad_out", grad_out, geometry.stored(geometry.output_shape), geometry.dtype)
+
+
+def check_pair(op_type: str, name: str, value: Any) -> None:
+    if not isinstance(value, (tuple, list)) or len(value) != 2:
+        found = f"has {len(value)}" if isinstance(value, tuple | list) else f"is a {type(value).__name__}"
+        raise UsageError(f"{op_type} needs {name} to hold two items, for input and filter, but it {found}.")

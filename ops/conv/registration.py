@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from optest import ArraySpec, Unsupported, register_kernel, register_library, register_operator
+from optest import ArraySpec, Contract, Unsupported, register_kernel, register_library, register_operator
 
 from .geometry import ATTRS, DTYPES, Array, conv_geometry
 from .kernel import ConvKernel, Products
@@ -15,6 +15,9 @@ from .unfolded import Unfolded
 
 KERNELS: dict[tuple[str, str | None], ConvKernel] = {}
 """By operator and library."""
+# Engines differ in whether they multiply the zeros of padding and strides, so in where a NaN shows.
+_FINITE = Contract(finite=True)
+_INSTALL = "Install optest[cuda13] or optest[cuda12]."
 
 
 def cudnn_version() -> tuple[int, ...]:
@@ -22,18 +25,19 @@ def cudnn_version() -> tuple[int, ...]:
     try:
         number = import_module("cudnn").backend_version()
     except (ImportError, OSError, RuntimeError) as error:
-        raise Unsupported(
-            f"cuDNN cannot be loaded ({error}). Install optest[cuda13] or optest[cuda12]."
-        ) from None
+        raise Unsupported(f"cuDNN cannot be loaded ({error}). {_INSTALL}") from None
     # cuDNN 9 gave the minor version a second digit: 8.9.7 is 8907 and 9.19.0 is 91900.
     major, rest = divmod(number, 10000 if number >= 90000 else 1000)
     return major, *divmod(rest, 100)
 
 
 def _cublas_version() -> tuple[int, ...]:
-    import cupy
-
-    major, rest = divmod(cupy.cuda.cublas.getVersion(cupy.cuda.Device().cublas_handle), 10000)
+    cuda = import_module("cupy").cuda
+    try:
+        number = cuda.cublas.getVersion(cuda.Device().cublas_handle)
+    except (ImportError, RuntimeError) as error:
+        raise Unsupported(f"cuBLAS cannot be loaded ({error}). {_INSTALL}") from None
+    major, rest = divmod(number, 10000)
     return major, *divmod(rest, 100)
 
 
@@ -72,5 +76,5 @@ for _name in ("conv2d", "depthwise_conv2d"):
     )
     _add_kernel(_name, lambda: Unfolded(np), place="cpu")
     # cuDNN comes first, so it is the default on CUDA; use_cudnn=False leaves the other.
-    _add_kernel(_name, _load_cudnn, "cudnn", place="cuda", min_version={"bfloat16": (8, 1)})
+    _add_kernel(_name, _load_cudnn, "cudnn", place="cuda", min_version={"bfloat16": (8, 1)}, contract=_FINITE)
     _add_kernel(_name, lambda: Unfolded(import_module("cupy")), "cublas", place="cuda")
