@@ -44,11 +44,10 @@ def conv2d_grad(
     grad = _channels_first(geometry, grad_out)
     grad_input = grad_filter = None
     if needs_grad[1]:
-        sampling, samples = _without_strides(geometry, source)
-        primitive = _backward_weights(sampling, samples.descriptor)
+        primitive, pixels = _filter_gradient(geometry, source)
         # Kept, because the other gradient most often wants the same format.
         converted = grad.converted(primitive.inputs[1])
-        grad_filter = run(primitive, samples, converted)[0].row_major().reshaped(filter.shape)
+        grad_filter = run(primitive, pixels, converted)[0].row_major().reshaped(filter.shape)
     if needs_grad[0]:
         primitive = _backward_data(geometry, source.descriptor)
         if needs_grad[1] and converted.descriptor.placement == primitive.inputs[0].placement:
@@ -105,15 +104,15 @@ def _is_matrix_product(geometry: Geometry, source: Descriptor) -> bool:
     return plain and _is_pointwise(geometry)
 
 
-def _without_strides(geometry: Geometry, source: OneDNNArray) -> tuple[Geometry, OneDNNArray]:
-    """A strided 1x1 convolution in a half type as an unstrided one over the pixels that it reads.
-
-    Left to pick them out for the filter's gradient, oneDNN 3.2 and 3.13 write past the end of the scratchpad.
-    """
-    if geometry.dtype == np.float32 or geometry.strides == (1, 1) or not _is_pointwise(geometry):
-        return geometry, source
-    samples = asarray(np.asarray(source)[:, :, :: geometry.strides[0], :: geometry.strides[1]].copy("K"))
-    return geometry._replace(input_shape=samples.shape, strides=(1, 1)), samples
+def _filter_gradient(geometry: Geometry, source: OneDNNArray) -> tuple[Primitive, OneDNNArray]:
+    """The primitive for the filter's gradient, and the input to give it."""
+    primitive = _backward_weights(geometry, source.descriptor)
+    if geometry.strides == (1, 1) or not _is_pointwise(geometry) or primitive.inputs[0].blocks:
+        return primitive, source
+    # Left to pick the pixels of a strided 1x1 convolution from nhwc, oneDNN overruns its scratchpad.
+    pixels = asarray(np.asarray(source)[:, :, :: geometry.strides[0], :: geometry.strides[1]].copy("K"))
+    unstrided = geometry._replace(input_shape=pixels.shape, strides=(1, 1))
+    return _backward_weights(unstrided, pixels.descriptor), pixels
 
 
 def _choose(make: Any, geometry: Geometry, source: Descriptor, choices: list[Any]) -> Primitive:
@@ -158,12 +157,17 @@ def _backward_data(geometry: Geometry, source: Descriptor) -> Primitive:
 @cached
 def _backward_weights(geometry: Geometry, source: Descriptor) -> Primitive:
     forward, weights = _forward(geometry, source), any_format(_weights_shape(geometry), geometry.dtype)
+    is_half = geometry.dtype != np.float32
 
     def make(input: Any, output: Any) -> Primitive:
         arguments = [engine(), _DIRECT, input, weights, None, output, *_window(geometry), forward.plan]
         roles = [Role.SRC, Role.DIFF_DST], [Role.DIFF_WEIGHTS]
         # In half types, oneDNN 3.2 multiplies scratch memory that it never wrote by zero, so a NaN gets in.
-        clear = geometry.dtype != np.float32
-        return Primitive("convolution_backward_weights", *roles, arguments, clear_scratch=clear)
+        return Primitive("convolution_backward_weights", *roles, arguments, clear_scratch=is_half)
 
-    return _choose(make, geometry, source, _forward_formats(forward, geometry))
+    primitive = _choose(make, geometry, source, _forward_formats(forward, geometry))
+    if is_half and geometry.dilations[0] > 1 and not primitive.inputs[1].blocks:
+        # In nhwc, oneDNN 3.2 and 3.13 step to the wrong rows once the output is over 28 pixels wide.
+        with requiring_support("conv2d", geometry.dtype):
+            return make(*_images(geometry, "nchw"))
+    return primitive
