@@ -6,6 +6,7 @@ import sys
 from functools import cache
 from typing import Any
 
+TURN_VARIABLE = "OPTEST_GPU_TURN"
 _LIBRARY = "libcuda.so.1"
 # The results, from cuda.h, after which a context is unusable: illegal accesses, traps, hardware faults.
 _STICKY = frozenset({214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911})

@@ -11,12 +11,11 @@ from typing import Any
 
 import pytest
 
+from .cuda import TURN_VARIABLE
 from .isolation import RERUNS_A_CRASH, Watchdog, cause_of_death
 from .options import Options
 from .results import Results
 from .runner import Runner
-
-GPU_TURN_VARIABLE = "OPTEST_GPU_TURN"
 
 
 def start_worker(config: Any) -> None:
@@ -59,7 +58,7 @@ class Controller:
             host = spec.ssh or spec.via or spec.installvia or (spec.socket or "").rpartition(":")[0]
             self.gpu_turns[id(spec)] = workers_on[host]
             if self.options.given and self.options.allows("cuda", None):
-                spec.env[GPU_TURN_VARIABLE] = str(workers_on[host])
+                spec.env[TURN_VARIABLE] = str(workers_on[host])
             workers_on[host] += 1
 
     def pytest_configure_node(self, node: Any) -> None:
