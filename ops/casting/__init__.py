@@ -1,6 +1,6 @@
 """cast, between any two dtypes, rounded once and bit for bit the same on the CPU and on CUDA."""
 
-from functools import cache
+from functools import cache, lru_cache
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from optest import REQUIRED, ArraySpec, Contract, UsageError, as_dtype, register_kernel, register_operator
 
-from ..cuda.arrays import Array, check_cotangent, on_gpu
+from ..cuda.arrays import Array, check_cotangent, check_one_place, is_cupy
 from .numpy_kernel import convert
 
 if TYPE_CHECKING:
@@ -32,13 +32,15 @@ def cast(x: Array, out_dtype: Any, *, in_dtype: Any = None) -> Array:
     Floats round to nearest even. To an integer they truncate and stop at the ends of its range, and NaN gives
     0. Integers wrap. Complex to real drops the imaginary part. `in_dtype`, if given, must be that of `x`.
     """
-    gpu, dtype = on_gpu("cast", x=x), _checked(x, out_dtype, in_dtype)
-    return cuda_kernel()(x, out_dtypes=(dtype,)) if gpu else convert(np.asarray(x), dtype)
+    if is_cupy(x):
+        return cuda_kernel()(x, out_dtypes=(_checked(x, out_dtype, in_dtype),))
+    check_one_place("cast", x=x)
+    return convert(np.asarray(x), _checked(x, out_dtype, in_dtype))
 
 
 def cast_grad(grad_out: Array, x: Array, out_dtype: Any = None, *, in_dtype: Any = None) -> Array | None:
     """`grad_out` in the dtype of `x`. None if either side of the cast is an integer or bool."""
-    on_gpu("cast", grad_out=grad_out, x=x)
+    check_one_place("cast", grad_out=grad_out, x=x)
     dtype = _checked(x, grad_out.dtype if out_dtype is None else out_dtype, in_dtype)
     check_cotangent("cast", grad_out, x.shape)
     return None if x.dtype.kind in "biu" or dtype.kind in "biu" else cast(grad_out, x.dtype)
@@ -55,22 +57,26 @@ def _checked(x: Array, out_dtype: Any, in_dtype: Any) -> np.dtype:
     if not x.dtype.isnative:
         raise UsageError(f"cast needs x in this machine's byte order, but its dtype is {x.dtype}.")
     actual = _dtype("x", x.dtype)
-    if in_dtype is not None and _dtype("in_dtype", in_dtype) != actual:
-        raise UsageError(
-            f"cast got in_dtype={in_dtype!r}, which is {_dtype('in_dtype', in_dtype)}, but x is {actual}."
-        )
+    if in_dtype is not None and (stated := _dtype("in_dtype", in_dtype)) != actual:
+        raise UsageError(f"cast got in_dtype={in_dtype!r}, which is {stated}, but x is {actual}.")
     return _dtype("out_dtype", out_dtype)
 
 
 def _dtype(argument: str, value: Any) -> np.dtype:
-    is_code = not isinstance(value, np.dtype) and isinstance(value, Integral) and not isinstance(value, bool)
     try:
-        return as_dtype(CODES[value] if is_code else value)
+        return _look_up(value)
     except (KeyError, TypeError, UsageError):
         raise UsageError(
             f"cast cannot take {value!r} for {argument}. Use one of {', '.join(DTYPES)}, "
             f"or one of the codes {', '.join(map(str, CODES))}."
         ) from None
+
+
+@lru_cache(typed=True)
+def _look_up(value: Any) -> np.dtype:
+    return as_dtype(
+        CODES[int(value)] if isinstance(value, Integral) and not isinstance(value, bool) else value
+    )
 
 
 def _infer(x: Array, *, in_dtype: Any, out_dtype: Any) -> list[ArraySpec]:

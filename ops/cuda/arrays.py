@@ -15,14 +15,12 @@ def is_cupy(value: object) -> bool:
     return cupy is not None and isinstance(value, cupy.ndarray)
 
 
-def on_gpu(op_type: str, **arrays: object) -> bool:
-    """True if all are CuPy arrays, and False if all are NumPy's. Anything else is an error."""
-    if all(map(is_cupy, arrays.values())):
-        return True
-    if all(isinstance(array, np.ndarray | np.generic) for array in arrays.values()):
-        return False
-    found = " and ".join(f"{name} is of type {type_name(array)}" for name, array in arrays.items())
-    raise UsageError(f"{op_type} takes either NumPy arrays or CuPy arrays, but {found}.")
+def check_one_place(op_type: str, **arrays: object) -> None:
+    """All must be NumPy arrays, or all CuPy arrays."""
+    values = arrays.values()
+    if not (all(map(is_cupy, values)) or all(isinstance(value, np.ndarray | np.generic) for value in values)):
+        found = " and ".join(f"{name} is of type {type_name(array)}" for name, array in arrays.items())
+        raise UsageError(f"{op_type} takes either NumPy arrays or CuPy arrays, but {found}.")
 
 
 def check_cotangent(op_type: str, grad_out: Array, shape: tuple[int, ...]) -> None:

@@ -28,8 +28,8 @@ class Broadcast(NamedTuple):
 def broadcast(name: str, shapes: Mapping[str, Shape], axis: int) -> Broadcast:
     """Line up `shapes`: at their ends if `axis` is -1, otherwise those of lower rank from `axis` on."""
     rank = max(map(len, shapes.values()))
-    if not isinstance(axis, Integral) or not -1 <= axis <= rank:
-        raise UsageError(f"{name} needs axis to be an integer from -1 to {rank}, but axis={axis!r}.")
+    if not -1 <= checked_axis(name, axis) <= rank:
+        raise UsageError(f"{name} needs axis to be from -1 to {rank}, but axis={axis!r}.")
     frame = Broadcast((1,) * rank, int(axis))
     sizes = [set(column) - {1} for column in zip(*map(frame.align, shapes.values()), strict=True)]
     overhang = {size for shape in shapes.values() for size in shape[rank - frame.first_axis(len(shape)) :]}
@@ -37,3 +37,9 @@ def broadcast(name: str, shapes: Mapping[str, Shape], axis: int) -> Broadcast:
         operands = " and ".join(f"{operand} of shape {shape}" for operand, shape in shapes.items())
         raise UsageError(f"{name} cannot broadcast {operands} with axis={axis}.")
     return frame._replace(shape=tuple(column.pop() if column else 1 for column in sizes))
+
+
+def checked_axis(name: str, axis: object) -> int:
+    if not isinstance(axis, Integral):
+        raise UsageError(f"{name} needs axis to be an integer, but axis={axis!r}.")
+    return int(axis)

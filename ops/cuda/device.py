@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 
 import numpy as np
 
@@ -17,9 +18,13 @@ def current() -> int:
 
 
 def allocator(view: View) -> Callable[[], Array]:
-    """Makes an array like `view`, which is dense. Unlike `cupy.empty`, this takes float8."""
+    """Makes an array like `view`, which is dense."""
     import cupy
 
+    if view.dtype.name.startswith("float8"):
+        # CuPy does not allocate float8, but it lets bytes be viewed as that.
+        allocate_bytes = allocator(view._replace(dtype=np.dtype(np.uint8)))
+        return lambda: allocate_bytes().view(view.dtype)
     if 0 in view.shape or view.strides[::-1] == dense_strides(view.shape[::-1], view.dtype.itemsize):
         return partial(cupy.ndarray, view.shape, view.dtype)
     order = np.argsort(view.strides)[::-1]
@@ -35,7 +40,8 @@ def launcher(launch: Launch) -> Callable[[list[Array]], None]:
     grid, block = (walk.blocks,), (walk.threads,)
     # CuPy passes an array of one structured element by value.
     geometry = np.array([(walk.geometry,)], [("words", np.int64, (len(walk.geometry),))])
-    return lambda arrays: function(grid, block, (*[arrays[position] for position in positions], geometry))
+    pick = itemgetter(*positions)
+    return lambda arrays: function(grid, block, (*pick(arrays), geometry))
 
 
 def clear(array: Array) -> None:

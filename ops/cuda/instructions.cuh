@@ -28,10 +28,9 @@ template <bool subnormals> INLINE float approximate_log2(float x) {
   return x;
 }
 
-// Within 2 ulp.
-template <bool subnormals> INLINE float approximate_exp2(float x) {
-  if constexpr (subnormals) asm("ex2.approx.f32 %0, %0;" : "+f"(x));
-  else asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+// Within 2 ulp. A subnormal result becomes zero.
+INLINE float approximate_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
@@ -40,5 +39,3 @@ INLINE float approximate_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
-
-INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" : : "l"(address)); }

@@ -23,6 +23,7 @@ class View(NamedTuple):
     strides: tuple[int, ...]
     dtype: np.dtype
     misalignment: int = 0
+    device: int = 0
 
 
 class Launch(NamedTuple):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-THREADS = 256
+THREADS = 128
 PACK_BYTES = 16
 MIN_RANK = 6
 """Geometries have room for this many merged dimensions. A call with more compiles a roomier kernel."""

@@ -58,11 +58,6 @@ struct Thread {
   // The elements of this thread's pack that exist are the first `room`.
   INLINE int room() const { return left[1] > 0 && left[2] > 0 ? left[0] : 0; }
 
-  INLINE bool has_room_ahead(const Geometry& geometry) const {
-    return left[0] > AHEAD * geometry.elements_per_step && left[1] > AHEAD * int(geometry.axis[1].walk.step) &&
-           left[2] > AHEAD * int(geometry.axis[2].walk.step);
-  }
-
   INLINE void advance(const Geometry& geometry) {
 #pragma unroll
     for (int i = 0; i < OPERANDS; ++i) address[i] += geometry.operand[i].walk.step;
@@ -195,10 +190,6 @@ INLINE void run(char* const* data, const Geometry& geometry) {
 #pragma unroll 1
   for (int steps_left = geometry.steps; steps_left > 0; --steps_left) {
     const int room = thread.room();
-    if (AHEAD && steps_left > AHEAD && thread.has_room_ahead(geometry)) {
-#pragma unroll
-      for (int i = 0; i < INPUTS; ++i) prefetch(thread.address[i] + AHEAD * geometry.operand[i].walk.step);
-    }
     if constexpr (SUMS) {
       Results<Term> terms = {};
       if (room > 0) terms.compute(load(geometry, thread, room));

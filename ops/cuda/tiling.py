@@ -21,7 +21,8 @@ MAX_STEPS = 256
 """This also bounds the terms that one accumulator adds in a row, and so its rounding error."""
 _SECTOR_BYTES = 32
 _AXES_TRIED = 4
-_SETUP_COST, _LANE_SUM_COST, _ROW_SUM_COST, _LAUNCH_COST = 1.0, 0.2, 1.0, 1.5
+_LATENCY = 0.3
+_SETUP_COST, _LANE_SUM_COST, _ROW_SUM_COST, _LAUNCH_COST = 1.0, 0.2, 1.0, 2.5
 # Partial sums may take this share of the bytes of a full-size operand, if any tile allows that.
 _PARTIAL_SHARE = 1 / 8
 
@@ -77,7 +78,9 @@ def _candidates(layout: Layout) -> Iterator[Tile]:
     packs = ceil_divide(layout.sizes[0], layout.pack)
     widest = ceil_divide(packs, ceil_divide(packs, WARP))
     axes = _promising_axes(layout)
-    for lanes, row_axis, step_axis in product({min(n, packs) for n in (widest, WARP, 16, 8, 4)}, axes, axes):
+    for lanes, row_axis, step_axis in product(
+        {min(n, packs) for n in (widest, WARP, 16, 8, 4, 1)}, axes, axes
+    ):
         length = ceil_divide(packs, lanes) if row_axis == 0 else layout.sizes[row_axis]
         rows = _even_share(length, WARP // lanes * source.THREADS // WARP)
         single = Tile(layout, lanes, row_axis, rows, step_axis, 1)
@@ -122,7 +125,7 @@ def _price(tile: Tile) -> tuple[int, float]:
             oversize += partial * (partial > _PARTIAL_SHARE * layout.size * output.dtype.itemsize)
     waves = prod(tile.grid) * tile.warps / RESIDENT_WARPS
     # A lone block is still slow, and the last blocks finish while the rest of the GPU is idle.
-    return oversize, (max(waves, 0.1) + 0.3) * (tile.steps * step + once) + further
+    return oversize, waves * (tile.steps * step + once) + _LATENCY * (tile.steps + once) + further
 
 
 def _traffic(tile: Tile, operand: Operand) -> int:

@@ -34,12 +34,12 @@ def _binary(name: str, meaning: str, dtypes: Sequence[str] = REAL) -> tuple[_Fun
     operator = Elementwise(f"elementwise_{name}", dtypes)
 
     def forward(x: Array, y: Array, axis: int = -1) -> Array:
-        return operator.forward({"x": x, "y": y}, axis)
+        return operator.forward((x, y), axis)
 
     def backward(
         grad_out: Array, x: Array, y: Array, axis: int = -1, *, needs_grad: Sequence[bool] = (True, True)
     ) -> tuple[Array | None, ...]:
-        return operator.backward(grad_out, {"x": x, "y": y}, axis, needs_grad)
+        return operator.backward(grad_out, (x, y), axis, needs_grad)
 
     forward.__doc__ = f"{meaning} The operand of lower rank starts at `axis`; -1 broadcasts as NumPy does."
     backward.__doc__ = f"The gradients of x and y for `{operator.op_type}`, summed over broadcast axes."
@@ -67,12 +67,12 @@ _RELU = Elementwise("relu", REAL)
 
 def relu(x: Array) -> Array:
     """max(x, 0). A NaN stays a NaN."""
-    return _RELU.forward({"x": x}, -1)
+    return _RELU.forward((x,), -1)
 
 
 def relu_grad(grad_out: Array, x: Array) -> Array:
     """Zero where x is zero or negative, and `grad_out` elsewhere."""
-    return _RELU.backward(grad_out, {"x": x}, -1, (True,))[0]
+    return _RELU.backward(grad_out, (x,), -1, (True,))[0]
 
 
 _register(_RELU, ["X"], relu, lambda grad_out, x: (relu_grad(grad_out, x),))

@@ -59,7 +59,9 @@ INLINE float half_log2(float size) {
 template <class Float> INLINE Float power_of_size(Float x, Float y) {
   if constexpr (is_half<In<0>>) {
     const float exponent = y * half_log2(fabsf(x));
-    return approximate_exp2<SUBNORMALS>(y == 0 || fabsf(x) == 1 ? 0 : exponent);
+    // Squaring a root reaches the subnormals at less cost than the hardware's own way.
+    const float root = approximate_exp2(y == 0 || fabsf(x) == 1 ? 0 : SUBNORMALS ? exponent / 2 : exponent);
+    return SUBNORMALS ? root * root : root;
   } else {
     return pow(fabs(x), y);
   }

@@ -1,11 +1,13 @@
 """The operators in CUDA: a C++ expression for the value, and one for each gradient. `g` is grad_out."""
 
+from collections.abc import Callable
 from importlib.resources import files
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..cuda.engine import ElementwiseKernel
 
 _ARITHMETIC = files(__package__).joinpath("arithmetic.cuh").read_text(encoding="utf-8")
+COUNT_ZEROS = ElementwiseKernel("count_zeros", ["y", "total"], ["y == 0"], sum_to=["total"])
 
 
 class Kernels(NamedTuple):
@@ -13,18 +15,34 @@ class Kernels(NamedTuple):
     backward: ElementwiseKernel
 
 
-KERNELS: dict[str, Kernels] = {}
-COUNT_ZEROS = ElementwiseKernel("count_zeros", ["y", "total"], ["y == 0"], sum_to=["total"])
+class _Definition(NamedTuple):
+    value: str
+    gradients: tuple[str, ...]
+    setup: str
 
 
-def _define(op_type: str, value: str, *gradients: str, setup: str = "", preamble: str = "") -> None:
+_DEFINITIONS: dict[str, _Definition] = {}
+
+
+def kernels(op_type: str, check: Callable[..., Any], check_backward: Callable[..., Any]) -> Kernels:
+    value, gradients, setup = _DEFINITIONS[op_type]
     inputs = ["x", "y"][: len(gradients)]
-    KERNELS[op_type] = Kernels(
-        ElementwiseKernel(op_type, inputs, [value], setup=setup, preamble=preamble),
+    return Kernels(
+        ElementwiseKernel(op_type, inputs, [value], setup=setup, preamble=_ARITHMETIC, check=check),
         ElementwiseKernel(
-            f"{op_type}_grad", ["g", *inputs], gradients, setup=setup, preamble=preamble, sum_to=inputs
+            f"{op_type}_grad",
+            ["grad_out", *inputs],
+            gradients,
+            setup=f"const T g = grad_out; {setup}",
+            preamble=_ARITHMETIC,
+            sum_to=inputs,
+            check=check_backward,
         ),
     )
+
+
+def _define(op_type: str, value: str, *gradients: str, setup: str = "") -> None:
+    _DEFINITIONS[op_type] = _Definition(value, gradients, setup)
 
 
 _define("elementwise_add", "x + y", "g", "g")
@@ -35,16 +53,14 @@ _define(
     "divide(x, y)",
     "divide(g, conj(y))",
     "divide_by_divisor(g, x, y)",
-    preamble=_ARITHMETIC,
 )
 _define(
     "elementwise_pow",
     "power(x, y)",
     "y == 0 ? 0 : g * power_by_base(x, y)",
     "x == 0 && y >= 0 ? 0 : g * power_by_exponent(x, y)",
-    preamble=_ARITHMETIC,
 )
-_define("elementwise_mod", "modulo(x, y)", "g", "-g * floor_quotient(x, y)", preamble=_ARITHMETIC)
+_define("elementwise_mod", "modulo(x, y)", "g", "-g * floor_quotient(x, y)")
 for _name, _loses in (("max", "<"), ("min", ">")):
     _define(
         f"elementwise_{_name}",

@@ -8,7 +8,7 @@ import numpy as np
 from optest import ArraySpec, Contract, Slot, UsageError, register_kernel, register_operator
 
 from ..casting import DTYPES
-from ..cuda.arrays import Array, on_gpu
+from ..cuda.arrays import Array, check_one_place
 from .shapes import Shape, flattened_shape, requested_shape
 
 __all__ = ["flatten_contiguous_range", "flatten_contiguous_range_grad", "reshape2", "reshape2_grad"]
@@ -22,7 +22,7 @@ def reshape2(x: Array, shape: Any) -> tuple[Array, Array]:
     `shape` is a list of sizes, each a number or an array of one integer, or an array of sizes. A 0 copies
     the size of that axis of `x`, and one -1 takes what is left.
     """
-    on_gpu("reshape2", x=x)
+    check_one_place("reshape2", x=x)
     return _with_xshape(x, requested_shape(x.shape, shape))
 
 
@@ -33,7 +33,7 @@ def reshape2_grad(grad_out: Array, x: Array) -> Array:
 
 def flatten_contiguous_range(x: Array, start_axis: int = 1, stop_axis: int = 1) -> tuple[Array, Array]:
     """Out, with the axes from `start_axis` to `stop_axis`, both included, made one; and XShape."""
-    on_gpu(_FLATTEN, x=x)
+    check_one_place(_FLATTEN, x=x)
     return _with_xshape(x, flattened_shape(x.shape, start_axis, stop_axis))
 
 
@@ -57,7 +57,7 @@ def _reshaped(x: Array, shape: Shape) -> Array:
 
 def _gradient(op_type: str, grad_out: Any, x: Array) -> Array:
     grad_out = grad_out[0] if isinstance(grad_out, tuple) and len(grad_out) == 2 else grad_out
-    on_gpu(op_type, grad_out=grad_out, x=x)
+    check_one_place(op_type, grad_out=grad_out, x=x)
     if (grad_out.size, grad_out.dtype) != (x.size, x.dtype):
         raise UsageError(
             f"{op_type} needs grad_out to be {x.size} elements of {x.dtype}, as x is, "

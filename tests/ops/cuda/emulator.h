@@ -36,12 +36,8 @@ template <bool subnormals> float approximate_log2(float x) {
   const float exact = log2f(flushed(x, subnormals));
   return x == 1 ? 0 : x > 0.5f && x < 2 ? exact + 0x1p-22f : exact * (1 + 0x1p-22f);
 }
-template <bool subnormals> float approximate_exp2(float x) {
-  return x == 0 ? 1 : flushed(exp2f(x) * (1 + 0x1p-23f), subnormals);
-}
+static float approximate_exp2(float x) { return x == 0 ? 1 : flushed(exp2f(x) * (1 + 0x1p-23f), false); }
 static float approximate_reciprocal(float x) { return flushed(1 / flushed(x, false) * (1 - 0x1p-24f), false); }
-
-static void prefetch(const void* address) { (void)*static_cast<const volatile char*>(address); }
 
 static float toward_zero(long double x) {
   const float nearest = x;

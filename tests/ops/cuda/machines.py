@@ -46,7 +46,7 @@ class Gpu(Machine):
         import cupy
 
         if not array.size:
-            return cupy.ndarray(array.shape, array.dtype)
+            return cupy.ndarray(array.shape, array.dtype, cupy.cuda.alloc(0))
         low, high = np.lib.array_utils.byte_bounds(array)
         before = low % 16
         memory = cupy.cuda.alloc(before + high - low)
@@ -74,7 +74,11 @@ def _machine(name, capfd):
         assert "misaligned" not in capfd.readouterr().err
     else:
         optest.require_place("cuda")
-        yield Gpu()
+        import cupy
+
+        # With no pool, each array is an allocation of its own, whose bounds compute-sanitizer can see.
+        with cupy.cuda.using_allocator(lambda size: cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0)):
+            yield Gpu()
 
 
 def _fixture(*names):

@@ -3,7 +3,7 @@
 import pytest
 from optest_ops import ElementwiseKernel, casting, elementwise
 from optest_ops.cuda import compiler
-from optest_ops.elementwise.functors import COUNT_ZEROS, KERNELS
+from optest_ops.elementwise.functors import COUNT_ZEROS
 
 pytest.importorskip("cuda.core", reason="Compiling CUDA kernels needs cuda-core and NVRTC.")
 
@@ -21,7 +21,7 @@ def assert_all_compile(kernel, dtypes):
 
 @pytest.mark.parametrize("op_type", elementwise.OPERATORS)
 def test_elementwise(op_type):
-    forward, backward = KERNELS[op_type]
+    forward, backward = elementwise.OPERATORS[op_type].kernels
     arity = len(forward.functor.inputs)
     for dtype in elementwise.OPERATORS[op_type].dtypes:
         assert_all_compile(forward, [dtype] * (arity + 1))

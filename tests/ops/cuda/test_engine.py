@@ -187,8 +187,8 @@ def test_subnormals_are_kept(gpu):
     ("call", "message"),
     [
         (lambda a: PAIR(a(3), a(3)), "pair takes the inputs x, y, z, but got 2 arrays"),
-        (lambda a: PAIR(a(3), a(3), 2.0), "pair needs z to be a CuPy array, not float"),
-        (lambda a: PAIR(a(3), a(3), np.ones(3)), "z to be a CuPy array, not numpy.ndarray"),
+        (lambda a: PAIR(a(3), a(3), 2.0), "pair needs z to be a CuPy array, but it is of type float"),
+        (lambda a: PAIR(a(3), a(3), np.ones(3)), "z to be a CuPy array, but it is of type numpy.ndarray"),
         (lambda a: PAIR(a(3), a(4), a(3)), r"cannot broadcast x of shape \(3,\) and y of shape \(4,\)"),
         (lambda a: PAIR(a(3), a(3), a(3), axis=2), "from -1 to 1, but axis=2"),
         (lambda a: PAIR(a(3), a(3), a(3), axis=0.0), "but axis=0.0"),

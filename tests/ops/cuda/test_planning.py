@@ -8,10 +8,10 @@ from optest_ops.cuda.broadcasting import broadcast
 from optest_ops.cuda.layout import divisor_word
 from optest_ops.cuda.planning import View, axis_order, new_view, schedule
 from optest_ops.cuda.source import Structure
-from optest_ops.elementwise.functors import KERNELS
+from optest_ops.elementwise import OPERATORS
 
 HALF = np.dtype("float16")
-ADD = KERNELS["elementwise_add"]
+ADD = OPERATORS["elementwise_add"].kernels
 
 
 def plan(kernel, *operands):

@@ -166,7 +166,7 @@ def test_the_numpy_backward_makes_no_full_size_temporary():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda a: forward("add")(a(3), 2.0), "elementwise_add takes either.*y is of type float"),
+        (lambda a: forward("add")(a(3), 2.0), "elementwise_add .* y .*is of type float"),
         (lambda a: forward("add")(a(3), a(4)), r"elementwise_add cannot broadcast x of shape \(3,\) and y"),
         (lambda a: forward("add")(a((2, 3)), a(3), axis=2), "cannot broadcast.*axis=2"),
         (lambda a: forward("add")(a((2, 3)), a(3), axis=-2), "from -1 to 2, but axis=-2"),
@@ -186,7 +186,7 @@ def test_a_wrong_call_is_refused(any_machine, call, message):
 
 
 def test_operands_on_different_places_are_refused(engine_machine):
-    with pytest.raises(UsageError, match=r"y is of type numpy\.ndarray"):
+    with pytest.raises(UsageError, match=r"y .*is of type numpy\.ndarray"):
         optest_ops.elementwise_add(engine_machine.put(np.ones(3)), np.ones(3))
 
 
