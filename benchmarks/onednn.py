@@ -39,20 +39,27 @@ CONV_CASES = [
     ((5, 19, 37, 41), 23, 3, 2, 1),
 ]
 # Input shape, channels of the 3x3 convolution, width of the fc.
-CHAIN_CASES = [((8, 8, 16, 16), 16, 10), ((32, 3, 32, 32), 32, 10), ((64, 32, 14, 14), 64, 64)]
+CHAIN_CASES = [
+    ((8, 8, 16, 16), 16, 10),
+    ((128, 1, 28, 28), 16, 10),
+    ((32, 3, 32, 32), 32, 10),
+    ((64, 32, 14, 14), 64, 64),
+]
 
 
 def fastest(calls: list[Call], seconds: float) -> list[float]:
     """The least time of each call. They take turns, so that other load on the machine hits all alike."""
+    # One thread's CPU time leaves out the time that it waits for a core. Several threads spin as they wait.
+    clock = time.process_time if options.threads == 1 else time.perf_counter
     best = [float("inf")] * len(calls)
     rounds, deadline = 0, time.perf_counter() + seconds * len(calls)
     while rounds < 7 or time.perf_counter() < deadline:
         for index, call in enumerate(calls):
             # The first run of a turn refills the caches that the rival has just used.
             for _ in range(3):
-                start = time.perf_counter()
+                start = clock()
                 call()
-                best[index] = min(best[index], time.perf_counter() - start)
+                best[index] = min(best[index], clock() - start)
         rounds += 1
     return best
 

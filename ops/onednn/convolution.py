@@ -165,7 +165,10 @@ def _backward_weights(geometry: Geometry, source: Descriptor) -> Primitive:
         # In half types, oneDNN 3.2 multiplies scratch memory that it never wrote by zero, so a NaN gets in.
         return Primitive("convolution_backward_weights", *roles, arguments, clear_scratch=is_half)
 
-    primitive = _choose(make, geometry, source, _forward_formats(forward, geometry))
+    # Failing the forward's formats, the library's own next choice is a kernel for narrower vectors.
+    primitive = _choose(
+        make, geometry, source, [*_forward_formats(forward, geometry), _images(geometry, "nhwc")]
+    )
     if is_half and geometry.dilations[0] > 1 and not primitive.inputs[1].blocks:
         # In nhwc, oneDNN 3.2 and 3.13 step to the wrong rows once the output is over 28 pixels wide.
         with requiring_support("conv2d", geometry.dtype):
