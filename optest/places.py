@@ -1,10 +1,12 @@
 """Places where kernels run, and the libraries that kernels need there."""
 
-from collections.abc import Callable, Sequence
+import ctypes
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from .errors import Unsupported, unknown_name
+from .errors import Unsupported, UsageError, unknown_name
 from .extensions import load_extensions
 from .frameworks import get_framework
 
@@ -89,11 +91,30 @@ def require_place(place: Place | str) -> Place:
     return place
 
 
+def selected_place(place: Place, attrs: Mapping[str, object]) -> Place:
+    """`place`, unless an attribute selects another that stands in for the CPU."""
+    for kind in PLACES.values():
+        if kind.selected_by and attrs.get(kind.selected_by) and kind.name != place.name:
+            if place.name != "cpu":
+                raise UsageError(f"{kind.selected_by}=True chooses {kind.name}, so it cannot run on {place}.")
+            return Place(kind.name)
+    return place
+
+
 def selectors() -> set[str]:
     """The attribute names that choose a place or a library, and so never reach a kernel."""
     choices: list[PlaceKind | Library] = [*PLACES.values(), *LIBRARIES.values()]
     return {choice.selected_by for choice in choices if choice.selected_by}
 
 
+def _cuda_devices() -> Sequence[str]:
+    # Importing CuPy takes longer than most tests, and is pointless without a driver.
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        raise Unsupported("No CUDA device was found: this machine has no NVIDIA driver.") from None
+    return get_framework("cupy").devices("cuda")
+
+
 register_place("cpu", framework="numpy", devices=lambda: get_framework("numpy").devices("cpu"))
-register_place("cuda", framework="cupy", devices=lambda: get_framework("cupy").devices("cuda"))
+register_place("cuda", framework="cupy", devices=_cuda_devices)

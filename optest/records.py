@@ -30,6 +30,10 @@ class Record:
     error_map: list[list[float]] | None = None
     """For a failure, error over limit across the first failing array, pooled to at most 48 by 96 cells."""
 
+    def count(self, tolerance_used: float, loosened: list[str]) -> None:
+        self.tolerance_used = max(self.tolerance_used, tolerance_used)
+        self.loosened.extend(entry for entry in loosened if entry not in self.loosened)
+
     def note(self, sentence: str) -> None:
         if sentence not in self.notes:
             self.notes.append(sentence)

@@ -10,7 +10,7 @@ from .contract import Contract
 from .errors import Unsupported, UsageError, unknown_name
 from .extensions import load_extensions
 from .numerics.dtypes import as_dtype
-from .places import LIBRARIES, Place, Version, as_place, require_place, selectors
+from .places import LIBRARIES, Place, Version, as_place, place_kind, require_place, selected_place, selectors
 
 Function = Callable[..., Any]
 REQUIRED: Any = type("Required", (), {"__repr__": lambda self: "REQUIRED"})()
@@ -58,6 +58,8 @@ class Operator:
 
     def kernel_attrs(self, attrs: Mapping[str, Any]) -> dict[str, Any]:
         """The attributes as kernels take them: defaults filled in, selectors left out."""
+        if not set(attrs) <= {*self.attrs, *selectors()}:
+            load_extensions()
         ignored = selectors()
         for name in attrs:
             if name not in self.attrs and name not in ignored:
@@ -67,6 +69,16 @@ class Operator:
             if value is REQUIRED:
                 raise UsageError(f"{self.op_type} needs the attribute {name!r}: add it to attrs.")
         return full
+
+    def places(self, attrs: Mapping[str, Any], wanted: Iterable[Place | str] | None = None) -> list[Place]:
+        """Where a test with these attributes belongs, whether or not this machine can run it there."""
+        if isinstance(wanted, str | Place):
+            raise UsageError(f"places={wanted!r} must be a list: write [{str(wanted)!r}].")
+        if wanted is None:
+            selected = selected_place(Place("cpu"), attrs)
+            kinds = dict.fromkeys(k.place for k in self.kernels if not place_kind(k.place).selected_by)
+            return [selected] if selected.name != "cpu" or not kinds else [Place(kind) for kind in kinds]
+        return [selected_place(as_place(place), attrs) for place in wanted]
 
     def kernel(self, place: Place | str, dtype: Any, attrs: Mapping[str, Any] | None = None) -> Kernel:
         """The kernel that runs here, or `Unsupported` with the reason that none can.

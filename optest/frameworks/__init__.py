@@ -7,9 +7,9 @@ from ..errors import Unsupported, unknown_name
 from ..extensions import load_extensions
 from .base import Array, Device, Framework
 
-__all__ = ["Array", "Device", "Framework", "framework_of", "get_framework", "register_framework"]
+__all__ = ["Array", "Device", "Framework", "framework_of", "get_framework", "places_of", "register_framework"]
 
-_BUILT_IN = ("numpy", "cupy", "torch", "jax")
+_BUILT_IN = {"numpy": ("cpu",), "cupy": ("cuda",), "torch": ("cpu", "cuda"), "jax": ("cpu", "cuda")}
 _ADAPTERS: dict[str, Framework] = {}
 
 
@@ -26,12 +26,19 @@ def get_framework(name: str) -> Framework:
             import_module(name)
         except ImportError as error:
             raise Unsupported(f"{name} cannot be imported: {error}.") from None
-        register_framework(import_module(f".{name}_adapter", __name__).Adapter())
+        adapter = import_module(f".{name}_adapter", __name__).Adapter()
+        adapter.places = _BUILT_IN[name]
+        register_framework(adapter)
     else:
         load_extensions()
     if name not in _ADAPTERS:
         raise unknown_name("framework", name, dict.fromkeys([*_BUILT_IN, *_ADAPTERS]))
     return _ADAPTERS[name]
+
+
+def places_of(name: str) -> tuple[str, ...]:
+    """Where the framework's arrays can be. A built-in one need not be installed."""
+    return _BUILT_IN.get(name) or get_framework(name).places
 
 
 def framework_of(value: object) -> Framework | None:

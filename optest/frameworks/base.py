@@ -58,7 +58,9 @@ class Framework(ABC):
         """Make `device` current while arrays are made and code runs; `wide` says that 64 bits are in use."""
         return nullcontext()
 
-    def vjp(self, function: Callable[..., Sequence[Array]], inputs: Sequence[Array], cotangents: Sequence[Array]) -> list[Array]:
+    def vjp(
+        self, function: Callable[..., Sequence[Array]], inputs: Sequence[Array], cotangents: Sequence[Array]
+    ) -> list[Array]:
         """The gradients of `inputs`, given a cotangent (None for an integer) for each of `function(*inputs)`.
 
         Complex gradients are conjugated, as torch's are. An input that nothing depends on may get None.
@@ -69,7 +71,9 @@ class Framework(ABC):
         """Whether the caller marked this array as one to differentiate."""
         return False
 
-    def view(self, memory: Array, dtype: np.dtype, shape: Sequence[int], strides: Sequence[int], start: int) -> Array:
+    def view(
+        self, memory: Array, dtype: np.dtype, shape: Sequence[int], strides: Sequence[int], start: int
+    ) -> Array:
         """A view of a uint8 array, from byte `start` on. `strides` count elements."""
         raise NotImplementedError
 
@@ -80,6 +84,10 @@ class Framework(ABC):
     def filled(self, size: int, word: int, device: Device) -> Array:
         """A uint8 array of `size` bytes that repeat a 16-bit `word`."""
         return self.from_numpy(filled_bytes(size, word), device)
+
+    def overwrite(self, memory: Array, source: Array) -> None:
+        """Copy one uint8 array over another, on the current stream."""
+        memory[...] = source
 
     def intercept_allocations(self, device: Device, allocate: Allocate) -> AbstractContextManager[object]:
         """While this is open, the uninitialised memory that a kernel asks for comes from `allocate`."""

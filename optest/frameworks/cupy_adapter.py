@@ -19,7 +19,6 @@ extern "C" __global__ void hold(long long cycles) {
 
 class Adapter(Framework):
     name = "cupy"
-    places = ("cuda",)
     has_views = True
     unfenced = ""
 
@@ -33,7 +32,8 @@ class Adapter(Framework):
         return array.view(f"u{array.itemsize}" if array.itemsize < 4 else array.dtype).get().view(array.dtype)
 
     def from_numpy(self, array: np.ndarray, device: Device) -> Array:
-        result = cupy.empty(array.shape, array.dtype)
+        # CuPy refuses to allocate float8, but takes memory that is there already.
+        result = cupy.ndarray(array.shape, array.dtype, cupy.cuda.alloc(array.nbytes))
         result.set(np.asarray(array, order="C"))
         return result
 
@@ -51,7 +51,9 @@ class Adapter(Framework):
     def activate(self, device: Device, *, wide: bool) -> AbstractContextManager[object]:
         return cupy.cuda.Device(device.number)
 
-    def view(self, memory: Array, dtype: np.dtype, shape: Sequence[int], strides: Sequence[int], start: int) -> Array:
+    def view(
+        self, memory: Array, dtype: np.dtype, shape: Sequence[int], strides: Sequence[int], start: int
+    ) -> Array:
         return cupy.ndarray(shape, dtype, memory.data + start, tuple(s * dtype.itemsize for s in strides))
 
     def layout(self, array: Array) -> tuple[Sequence[int], int]:

@@ -14,7 +14,6 @@ from .patching import patched_angles
 
 class Adapter(Framework):
     name = "jax"
-    places = ("cpu", "cuda")
     differentiates = True
 
     def owns(self, value: object) -> bool:
@@ -43,7 +42,9 @@ class Adapter(Framework):
         with jax.enable_x64(wide or jax.config.jax_enable_x64), jax.default_device(_device(device)):
             yield
 
-    def vjp(self, function: Callable[..., Sequence[Array]], inputs: Sequence[Array], cotangents: Sequence[Array]) -> list[Array]:
+    def vjp(
+        self, function: Callable[..., Sequence[Array]], inputs: Sequence[Array], cotangents: Sequence[Array]
+    ) -> list[Array]:
         def differentiable(*arrays: Array) -> list[Array]:
             return [out for out, c in zip(function(*arrays), cotangents, strict=True) if c is not None]
 

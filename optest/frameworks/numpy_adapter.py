@@ -28,7 +28,9 @@ class Adapter(Framework):
     def from_numpy(self, array: np.ndarray, device: Device) -> Array:
         return array
 
-    def view(self, memory: Array, dtype: np.dtype, shape: Sequence[int], strides: Sequence[int], start: int) -> Array:
+    def view(
+        self, memory: Array, dtype: np.dtype, shape: Sequence[int], strides: Sequence[int], start: int
+    ) -> Array:
         return np.ndarray(shape, dtype, memory, start, [stride * dtype.itemsize for stride in strides])
 
     def layout(self, array: Array) -> tuple[Sequence[int], int]:

@@ -18,7 +18,6 @@ _empty = torch.empty
 
 class Adapter(Framework):
     name = "torch"
-    places = ("cpu", "cuda")
     differentiates = True
     has_views = True
     unfenced = "torch memory not made by torch.empty, empty_like, empty_strided or new_empty"
@@ -54,7 +53,9 @@ class Adapter(Framework):
     def activate(self, device: Device, *, wide: bool) -> AbstractContextManager[object]:
         return torch.cuda.device(device.number) if device.place == "cuda" else nullcontext()
 
-    def vjp(self, function: Callable[..., Sequence[Array]], inputs: Sequence[Array], cotangents: Sequence[Array]) -> list[Array]:
+    def vjp(
+        self, function: Callable[..., Sequence[Array]], inputs: Sequence[Array], cotangents: Sequence[Array]
+    ) -> list[Array]:
         # Arguments that are in a graph already belong to a second-order check, which needs it to go on.
         nested = any(array is not None and array.requires_grad for array in (*inputs, *cotangents))
         leaves = [array if array.requires_grad else array.detach().requires_grad_() for array in inputs]
@@ -69,7 +70,9 @@ class Adapter(Framework):
     def wants_grad(self, array: Array) -> bool:
         return array.requires_grad
 
-    def view(self, memory: Array, dtype: np.dtype, shape: Sequence[int], strides: Sequence[int], start: int) -> Array:
+    def view(
+        self, memory: Array, dtype: np.dtype, shape: Sequence[int], strides: Sequence[int], start: int
+    ) -> Array:
         return _over(memory, _torch_dtype(dtype), shape, strides, start)
 
     def layout(self, array: Array) -> tuple[Sequence[int], int]:
@@ -79,14 +82,18 @@ class Adapter(Framework):
         if device.place == "cpu":
             return super().filled(size, word, device)
         signed = int(np.uint16(word).view(np.int16))
-        return torch.full((size // 2,), signed, dtype=torch.int16, device=torch.device(*device)).view(torch.uint8)
+        return torch.full((size // 2,), signed, dtype=torch.int16, device=torch.device(*device)).view(
+            torch.uint8
+        )
 
     def intercept_allocations(self, device: Device, allocate: Allocate) -> AbstractContextManager[object]:
         def stand_in(name: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             tensor = original(*args, **kwargs)
             if torch.compiler.is_compiling() or type(tensor) is not torch.Tensor or "out" in kwargs:
                 return tensor
-            plain = tensor.layout == torch.strided and not tensor.requires_grad and not kwargs.get("pin_memory")
+            plain = (
+                tensor.layout == torch.strided and not tensor.requires_grad and not kwargs.get("pin_memory")
+            )
             if not plain or not tensor.numel() or self.device_of(tensor) != device:
                 return tensor
             if torch._C._functorch.is_functorch_wrapped_tensor(tensor):

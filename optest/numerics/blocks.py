@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from .dtypes import widen
+
 SAMPLE_SIZE = 4096
 
 
@@ -45,6 +47,13 @@ def norm(values: np.ndarray) -> float:
         return math.sqrt(squares)
     largest = float(np.abs(flat).max(initial=0))
     return largest * float(np.linalg.norm(flat / largest)) if 0 < largest < math.inf else largest
+
+
+def root_mean_square(array: np.ndarray) -> float:
+    """Of the finite elements."""
+    values = widen(array)
+    values = values[np.isfinite(values)]
+    return norm(values) / math.sqrt(max(1, values.size))
 
 
 def quantile(values: np.ndarray, share: float) -> float:

@@ -1,7 +1,7 @@
 """The rule that decides whether an array is close enough to the expected one."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from .blocks import SAMPLE_SIZE, blocks, norm, quantile, sample
 from .dtypes import FLOAT8, FLOAT32, convert, fits, is_inexact, limits, ulp, unit_roundoff, widen
 from .signatures import crude_rounding, shared_bias
-from .tolerances import Standard
+from .tolerances import Standard, Tolerance
 
 BLOCK = 1 << 16
 
@@ -82,7 +82,9 @@ def compare(
                 squares += block_squares
                 continue
         parts = (None if part is None else part[block] for part in leeway[:2])
-        excess, allowed, scaled = _excess(widen(actual[block]), widen(expected[block]), standard, scale, *parts)
+        excess, allowed, scaled = _excess(
+            widen(actual[block]), widen(expected[block]), standard, scale, *parts
+        )
         _tally(result, block, expected.shape, excess, allowed)
         result.worst = result.worst or math.ulp(0)
         squares += float(np.vdot(scaled, scaled))
@@ -93,6 +95,22 @@ def compare(
             sensitivity = None if leeway.sensitivity is None else sample(leeway.sensitivity)
             result.signature = signature(sample(actual), sample(expected), standard, sensitivity)
     return result
+
+
+def accepts_zeros(expected: np.ndarray, standard: Standard) -> bool:
+    """Whether the caller's tolerance would pass all zeros for a result that the default would not."""
+    if not standard.tolerance.given():
+        return False
+
+    def zeros_pass(values: np.ndarray, standard: Standard) -> bool:
+        zeros = np.broadcast_to(np.zeros((), standard.storage), values.shape)
+        return compare(zeros, values, standard).passed
+
+    sampled = sample(expected)
+    if not zeros_pass(sampled[np.isfinite(sampled)], standard):
+        return False
+    finite = expected[np.isfinite(expected)]
+    return zeros_pass(finite, standard) and not zeros_pass(finite, replace(standard, tolerance=Tolerance()))
 
 
 def signature(
@@ -127,7 +145,9 @@ def sample_scale(
     wider = unit_roundoff(sampled.dtype) < unit_roundoff(standard.storage)
     # Copies, selections and the like round nothing, so their small elements get no help from large ones.
     exact = wider and not standard.tolerance.given() and fits(widen(sampled), standard.storage)
-    floor = max(0.0 if exact else quantile(magnitudes, 0.5), least_floor)
+    # Values that underflow in the kernel's type say nothing about the size of its errors.
+    typical = quantile(magnitudes[magnitudes >= standard.smallest_normal], 0.5)
+    floor = max(0.0 if exact else typical, least_floor)
     return Scale(floor, floor, max(1.0, total * np.count_nonzero(magnitudes) / max(1, magnitudes.size)))
 
 
@@ -177,10 +197,15 @@ def _allclose_terms(standard: Standard, scale: Scale) -> tuple[float, float]:
     asked = standard.tolerance
     relative = next(r for r in (asked.rtol, asked.max_relative_error, standard.row.rtol) if r is not None)
     step = float(limits(standard.storage).smallest_subnormal)
-    return relative, standard.limits.absolute * scale.element_floor + step if asked.atol is None else asked.atol
+    return (
+        relative,
+        standard.limits.absolute * scale.element_floor + step if asked.atol is None else asked.atol,
+    )
 
 
-def allowed_error(expected: np.ndarray, magnitude: np.ndarray, standard: Standard, scale: Scale) -> np.ndarray:
+def allowed_error(
+    expected: np.ndarray, magnitude: np.ndarray, standard: Standard, scale: Scale
+) -> np.ndarray:
     asked = standard.tolerance
     if asked.max_ulp is not None:
         # The second term is for the reference's own rounding.
@@ -240,7 +265,9 @@ def _error_at_extremes(actual: np.ndarray, expected: np.ndarray, storage: np.dty
     return np.where(same, 0, np.where(np.isnan(error), np.inf, error))
 
 
-def _integer_excess(actual: np.ndarray, expected: np.ndarray, standard: Standard) -> tuple[np.ndarray, np.ndarray]:
+def _integer_excess(
+    actual: np.ndarray, expected: np.ndarray, standard: Standard
+) -> tuple[np.ndarray, np.ndarray]:
     actual, expected = np.atleast_1d(actual, widen(expected))
     different = actual != expected
     allowed = (standard.tolerance.atol or 0) + (standard.tolerance.rtol or 0) * np.abs(expected.astype(float))
@@ -250,7 +277,11 @@ def _integer_excess(actual: np.ndarray, expected: np.ndarray, standard: Standard
 
 
 def _tally(
-    result: Comparison, block: tuple[Any, ...], shape: tuple[int, ...], excess: np.ndarray, allowed: np.ndarray
+    result: Comparison,
+    block: tuple[Any, ...],
+    shape: tuple[int, ...],
+    excess: np.ndarray,
+    allowed: np.ndarray,
 ) -> None:
     position = int(excess.argmax())
     worst = float(excess.flat[position])

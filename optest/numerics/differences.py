@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,9 +36,15 @@ def step_sizes(x: np.ndarray, step: float, typical: float) -> np.ndarray:
     return np.where(np.isfinite(x), sizes, 0.0)
 
 
-def inward(x: np.ndarray, sizes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def inward(x: np.ndarray, sizes: np.ndarray, rng: np.random.Generator, least: float = 0.25) -> np.ndarray:
     """A random displacement toward zero, and up from it, so that it leaves no usual domain."""
-    return np.where(x > 0, -sizes, sizes) * rng.uniform(0.25, 1, x.shape)
+    return np.where(x > 0, -sizes, sizes) * rng.uniform(least, 1, x.shape)
+
+
+def hair_away(x: np.ndarray, typical: float, dtype: np.dtype, rng: np.random.Generator) -> np.ndarray:
+    """A displacement that breaks ties and leaves zeros, yet is too small to change a smooth gradient."""
+    sizes = np.where(np.isfinite(x), np.where(x == 0, typical, np.abs(x)), 0)
+    return inward(x, sizes * (2.0**-42 if dtype == FLOAT64 else 2.0**-20), rng)
 
 
 def exact_displacement(x: np.ndarray, displacement: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -62,8 +69,6 @@ class Ray:
     """At most 1, and such that no output (one at a kink, say) adds more uncertainty than most do."""
     roundoff: float
     """The precision that the forward seems to compute in."""
-    size: float
-    """The norm of the weighted outputs."""
 
     @property
     def signal(self) -> float:
@@ -75,15 +80,12 @@ class Ray:
 
 
 @np.errstate(all="ignore")
-def best_ray(
-    forward: Forward, x: np.ndarray, movable: np.ndarray | None, dtype: np.dtype, rng: np.random.Generator
-) -> Ray:
+def best_ray(forward: Forward, x: np.ndarray, dtype: np.dtype, rng: np.random.Generator) -> Ray:
     """The ray with the least uncertain derivative. Most functions need only the first step that is tried."""
     typical = typical_size(x)
 
     def ray(step: float) -> Ray:
         displacement = inward(x, step_sizes(x, step, typical), rng)
-        displacement = displacement if movable is None else displacement * movable
         return _follow(forward, x, exact_displacement(x, displacement, dtype), step, typical)
 
     best = first = ray(typical * (_FIRST_STEP if dtype == FLOAT64 else 2.0**-14))
@@ -119,23 +121,35 @@ def _follow(forward: Forward, x: np.ndarray, displacement: np.ndarray, step: flo
     usual = quantile(sample(uncertainty), 0.9) or math.inf
     weights = np.minimum(1.0, usual / uncertainty)
     weights = weights if defined is None else weights * defined
-    ray = Ray(step, typical, displacement, slopes, errors, weights, roundoff, norm(weights * second))
-    if ray.noise > 2.0**-36 * ray.size and ray.noise * step > 2.0**-12 * ray.signal * step**2 / typical:
-        # Noise this far above float64's, and above what curvature gives, comes from float32 inside.
-        ray.roundoff = max(roundoff, min(ray.noise / max(ray.size, 1e-300), unit_roundoff(FLOAT32)))
-    return ray
+    return Ray(step, typical, displacement, slopes, errors, weights, roundoff)
+
+
+class Slopes(NamedTuple):
+    """Each output's change over one step to either side of a point."""
+
+    left: np.ndarray
+    right: np.ndarray
+    one_sided: np.ndarray
+    """Where one side is outside the domain, and the other stands in for it."""
+    undefined: np.ndarray
+    """Where both are."""
+
+    def range_of(self, cotangent: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The least and the most that each output can add to a derivative. They differ only at a kink."""
+        middle, half = (self.left + self.right) / 2, np.abs(self.right - self.left) / 2
+        half[half <= 2**-10 * np.abs(middle) + 4 * noise] = 0
+        middle, half = cotangent * middle, np.abs(cotangent) * half
+        return middle - half, middle + half
 
 
 @np.errstate(all="ignore")
-def one_sided_slopes(
-    outputs_at: Callable[[float], np.ndarray], base: np.ndarray, noise: np.ndarray
-) -> tuple[np.ndarray, np.ndarray] | None:
-    """Each output's slope to the left and right of 0, or None at a jump, a pole or the edge of the domain."""
-    slopes = []
-    for side in (-1, 1):
-        one, two = outputs_at(side), outputs_at(2 * side)
-        near, far = (np.where(np.isfinite(base), side * gap, 0) for gap in (one - base, two - one))
-        if not np.all(0.98 * np.abs(near) - np.abs(far) <= noise + 1e-3 * np.abs(near).max(initial=0)):
-            return None
-        slopes.append(near - (far - near) / 2)
-    return slopes[0], slopes[1]
+def one_sided_slopes(outputs_at: Callable[[float], np.ndarray], base: np.ndarray) -> Slopes:
+    """Outputs that are not finite at the point itself have no slope."""
+    left, right = base - outputs_at(-1), outputs_at(1) - base
+    if math.isfinite(float(left.sum() + right.sum())):
+        nowhere = np.zeros(base.shape, bool)
+        return Slopes(left, right, nowhere, nowhere)
+    has_left, has_right = np.isfinite(left), np.isfinite(right)
+    either = np.where(has_right, right, np.where(has_left, left, 0))
+    undefined = np.isfinite(base) & ~has_left & ~has_right
+    return Slopes(np.where(has_left, left, either), either, has_left != has_right, undefined)

@@ -64,6 +64,16 @@ def widen(array: np.ndarray) -> np.ndarray:
     return convert(array, widest(array.dtype))
 
 
+def as_pairs(array: np.ndarray, widened: bool = True) -> np.ndarray:
+    """A float array as it is, and a complex one as floats, its two parts on a last axis."""
+    real = np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
+    return convert(real, FLOAT64) if widened else real
+
+
+def from_pairs(pairs: np.ndarray, like: np.dtype) -> np.ndarray:
+    return np.asarray(pairs[..., 0] + 1j * pairs[..., 1] if like.kind == "c" else pairs)
+
+
 def ulp(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """The spacing of `dtype` at each of the float64 `values`."""
     info = limits(dtype)

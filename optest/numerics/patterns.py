@@ -84,7 +84,9 @@ def _rearrangement(actual: np.ndarray, expected: np.ndarray, noise: float) -> st
         models = expected.swapaxes(-1, -2), expected.reshape(swapped).swapaxes(-1, -2), expected.T
         if any(_explains(model.reshape(actual.shape), actual, expected, noise) for model in models):
             return "the result is transposed"
-        factors = (actual * expected.conj()).sum(-1, keepdims=True) / (abs(expected) ** 2).sum(-1, keepdims=True)
+        factors = (actual * expected.conj()).sum(-1, keepdims=True) / (abs(expected) ** 2).sum(
+            -1, keepdims=True
+        )
         if expected.shape[-1] > 2 and _explains(factors * expected, actual, expected, noise):
             return f"each row is off by one factor ({_factor(factors.min())} to {_factor(factors.max())})"
     left = norm(np.sort(actual, axis=None) - np.sort(expected, axis=None))

@@ -38,7 +38,7 @@ class Movement:
     def __init__(self, base: Values) -> None:
         self._base = [None if b is None or not is_inexact(b.dtype) else widen(b) for b in base]
         self._norms = [None if b is None else np.zeros(b.shape) for b in self._base]
-        self.samples = 0
+        self.count, self.samples = len(base), 0
 
     @np.errstate(all="ignore")
     def add_slope(self, results_at: Callable[[float], Values], distance: float) -> None:

@@ -51,5 +51,7 @@ def shared_bias(
     limit = max(_BIAS * standard.row.unit_roundoff, standard.limits.relative)
     for direction, share in (("large", np.mean(errors > limit)), ("small", np.mean(errors < -limit))):
         if share >= 0.75:
-            return f"{share:.0%} of its entries are too {direction}, typically by {abs(np.median(errors)):.2%}"
+            return (
+                f"{share:.0%} of its entries are too {direction}, typically by {abs(np.median(errors)):.2%}"
+            )
     return ""

@@ -1,8 +1,9 @@
 """Finds the axes along which a function's slices are independent, so that they can be probed at once."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -19,6 +20,7 @@ class Structure:
     output_axes: Sequence[tuple[int, ...] | None]
     """For each output, its axis for each of `axes`; None if the input does not reach it."""
 
+    @cached_property
     def members(self) -> np.ndarray:
         """The flat index of every element, in a row for each part."""
         indices = np.arange(math.prod(self.shape)).reshape(self.shape)
@@ -27,12 +29,19 @@ class Structure:
 
     def sum_by_part(self, terms: np.ndarray) -> np.ndarray:
         """Add up a flat vector with one term for each output element."""
+        if not self.axes:
+            return terms.sum(keepdims=True)
         total = np.zeros([self.shape[axis] for axis in self.axes])
         for piece, axes in zip(split(terms, self.output_shapes), self.output_axes, strict=True):
             if axes is not None:
                 kept = len(axes)
                 total += np.moveaxis(piece, axes, range(kept)).sum(axis=tuple(range(kept, piece.ndim)))
         return total.reshape(-1)
+
+
+def whole(shape: tuple[int, ...], output_shapes: Sequence[tuple[int, ...]]) -> Structure:
+    """All of the input as one part, which is right for any function."""
+    return Structure(shape, (), output_shapes, [()] * len(output_shapes))
 
 
 def split(vector: np.ndarray, shapes: Sequence[tuple[int, ...]]) -> list[np.ndarray]:
@@ -45,20 +54,16 @@ def split(vector: np.ndarray, shapes: Sequence[tuple[int, ...]]) -> list[np.ndar
 
 
 def find_structure(
-    forward: Forward,
-    x: np.ndarray,
-    base: np.ndarray,
-    output_shapes: Sequence[tuple[int, ...]],
-    displacement: Callable[[], np.ndarray],
+    forward: Forward, x: np.ndarray, output_shapes: Sequence[tuple[int, ...]], move: np.ndarray
 ) -> Structure:
     """Move the slices of each axis by the bits of their index, and see which outputs change.
 
     Any two slices differ in some bit, so a link between them cannot go unseen.
     """
+    base = forward(x)
     defined = np.isfinite(base)
     reached = [False] * len(output_shapes)
     matches: dict[int, list[set[int]]] = {}
-    move = displacement()
     for axis, length in enumerate(x.shape):
         candidates = [{a for a, n in enumerate(shape) if n == length} for shape in output_shapes]
         index = np.arange(length)
@@ -74,6 +79,8 @@ def find_structure(
         else:
             if halves:
                 matches[axis] = candidates
+    if not any(reached):
+        return whole(x.shape, output_shapes)
     axes: list[int] = []
     taken: list[list[int]] = [[] for _ in output_shapes]
     for axis, candidates in matches.items():
@@ -82,5 +89,5 @@ def find_structure(
             axes.append(axis)
             for used, left in zip(taken, free, strict=True):
                 used.append(min(left, default=-1))
-    output_axes = [tuple(used) if hit or not axes else None for used, hit in zip(taken, reached, strict=True)]
+    output_axes = [tuple(used) if hit else None for used, hit in zip(taken, reached, strict=True)]
     return Structure(x.shape, tuple(axes), output_shapes, output_axes)

@@ -70,6 +70,11 @@ class Tolerance:
         if self.max_ulp is not None and len(self.given()) > 1:
             raise UsageError("max_ulp replaces rtol and atol: give one or the other.")
 
+    @property
+    def uses_sensitivity(self) -> bool:
+        """False where the caller has fixed each element's limit."""
+        return self.max_ulp is None and (self.atol is None or self.max_relative_error is not None)
+
     def given(self) -> dict[str, float]:
         return {name: value for name, value in vars(self).items() if value is not None}
 

@@ -1,0 +1,308 @@
+"""The gradient check, of any order."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from ..errors import Unsupported, UsageError
+from ..numerics.blocks import norm
+from ..numerics.compare import compare
+from ..numerics.differences import hair_away
+from ..numerics.dtypes import FLOAT8, FLOAT64, as_pairs, convert, is_inexact, widen
+from ..numerics.sensitivity import Values, random_signs
+from ..numerics.tolerances import Standard, Tolerance, coarsest
+from .findings import Fault, Finding, Unfair, mismatch
+from .form import inferred_finding, require_wide
+from .hazards import raised, run_trials
+from .input_gradient import InputGradient
+from .partial import Loss, Partial
+from .problem import Problem
+from .routine import Routine
+from .staging import Stage
+from .ties import tie_finding
+
+# How closely a wide backward must match differences, relative to the norm of the terms.
+_AGREEMENT = {8: 2.0**-23, 4: 2.0**-16}
+_LATER_EFFORT = 2.0**-12
+"""Of the first call's: a stale value shows in any few elements."""
+
+
+def check_gradients(
+    problem: Problem, wrt: Sequence[int], order: int = 1, cotangents: Values | None = None
+) -> list[Finding]:
+    """Judge the backward for the inputs `wrt`. Outputs in `problem.ignored` get a cotangent of zero."""
+    if not wrt:
+        raise Unsupported(f"{problem.record.operator} has no float input, so it has no gradient to check.")
+    try:
+        backward = backward_problem(problem, wrt, cotangents)
+        judge = GradientJudge(problem, backward, wrt)
+        if problem.generated:
+            judge.require_fair()
+    except Fault as fault:
+        return [fault.finding]
+    findings = run_trials(backward, judge)
+    if findings or order == 1:
+        return findings
+    # The backward is now the operator. Its own wide form has just been verified, if the reference has none.
+    trusted = backward.reference if judge.trusts_reference else None
+    second = replace(backward, reference=trusted, result_dtypes=(), result_shapes=())
+    varied = [k for k in second.differentiable() if k < backward.cotangents or k - backward.cotangents in wrt]
+    return check_gradients(second, varied, order - 1)
+
+
+def backward_problem(problem: Problem, wrt: Sequence[int], cotangents: Values | None) -> Problem:
+    """Run the forward to learn its outputs, and draw a cotangent for each that is not given."""
+    try:
+        outputs = Stage(problem, problem.layouts).call(problem.args)
+    except (Fault, UsageError):
+        raise
+    except Exception as error:
+        if not problem.generated:
+            raise
+        if problem.reference:
+            try:
+                problem.reference(problem.args)
+            except Exception:
+                raise Unfair("out of domain") from error
+        raise Fault(raised(error)) from error
+    drawn: list[np.ndarray | None] = []
+    for k, output in enumerate(outputs):
+        given = cotangents[k] if cotangents else None
+        if output is not None and output.dtype in FLOAT8:
+            raise Unsupported(f"{problem.subject(k).capitalize()} is {output.dtype}, which has no gradient.")
+        if output is None or not is_inexact(output.dtype):
+            drawn.append(None)
+        elif given is not None:
+            if given.shape != output.shape:
+                raise UsageError(
+                    f"The cotangent of {problem.subject(k)} has shape {given.shape}: give it {output.shape}."
+                )
+            drawn.append(convert(given, output.dtype))
+        else:
+            drawn.append(_random_cotangent(output, k not in problem.ignored, problem.rng))
+    if all(cotangent is None for cotangent in drawn):
+        raise Unsupported(f"{problem.record.operator} has no float output, so it has no gradient to check.")
+    return problem.derived(drawn, wrt)
+
+
+def _random_cotangent(output: np.ndarray, wanted: bool, rng: np.random.Generator) -> np.ndarray:
+    # None is near zero, where it would hide its element.
+    values = rng.uniform(0.5, 1, output.shape) * random_signs(rng, output.shape)
+    if output.dtype.kind == "c":
+        values = values * np.exp(2j * np.pi * rng.random(output.shape))
+    return convert(np.where(np.isfinite(output) & wanted, values, 0), output.dtype)
+
+
+class GradientJudge:
+    def __init__(
+        self, forward: Problem, backward: Problem, wrt: Sequence[int], first: "GradientJudge | None" = None
+    ) -> None:
+        """`first` is the judge of the first call, if this is for a later one."""
+        self.forward, self.backward, self.wrt, self.first = forward, backward, wrt, first
+        self.cotangents = backward.args[: backward.cotangents]
+        self.trusts_reference: bool = first.trusts_reference if first else True
+        self.accepted: Values | None = None
+
+    def at(self, args: Values) -> "GradientJudge":
+        forward = self.forward.with_args(args[self.backward.cotangents :])
+        backward = replace(self.backward, args=args, generated=True)
+        judge = GradientJudge(forward, backward, self.wrt, self.first or self)
+        judge.require_fair()
+        return judge
+
+    def require_fair(self) -> None:
+        try:
+            base = self.loss.base
+        except (Fault, UsageError):
+            raise
+        except Exception as error:
+            raise Unfair("out of domain") from error
+        # The kernel's own outputs may have overflowed, in which case they have no cotangent.
+        usable = np.isfinite(base) & (self.loss.cotangent != 0)
+        if self.first is None and not self.forward.ignored and not usable.all():
+            raise Unfair("out of domain")
+
+    @cached_property
+    def loss(self) -> Loss:
+        forward, wide = self.forward, self.forward.wide
+        if wide is None:
+            raise UsageError(
+                f"{forward.record.operator} does not run in float64 or float32, so its gradient cannot be "
+                "measured from it. Give reference=, a forward that works on float64 arrays."
+            )
+        outputs = wide(forward.args)
+        if len(outputs) != len(self.cotangents):
+            complaint = f"returned {len(self.cotangents)} array(s) but should return {len(outputs)}"
+            raise Fault(Finding("missing", "the kernel", complaint))
+        for k, (output, cotangent) in enumerate(zip(outputs, self.cotangents, strict=True)):
+            if output is not None and cotangent is not None:
+                if forward.reference:
+                    require_wide(forward, k, output, np.dtype(bool))
+                if output.shape != cotangent.shape:
+                    raise Fault(mismatch("shape", forward.subject(k), cotangent.shape, output.shape))
+        return Loss(wide, forward.args, self.cotangents, outputs)
+
+    @cached_property
+    def partials(self) -> list[Partial]:
+        known = [p.structure for p in self.first.partials] if self.first else [None] * len(self.wrt)
+        return [Partial(self.loss, k, self.forward.rng, s) for k, s in zip(self.wrt, known, strict=True)]
+
+    @cached_property
+    def wide_backward(self) -> Routine | None:
+        """The reference differentiated, or the operator's own backward in a wide type."""
+        wide, count = self.loss.wide, self.backward.cotangents
+        if self.forward.reference is None:
+            return wide.backward(count, self.wrt)
+        if self.backward.reference and self.trusts_reference:
+            with suppress(Exception):
+                if not self.first:
+                    self.backward.reference(self.backward.args)
+                return self.backward.reference
+        self.trusts_reference = False
+        own = replace(self.backward.kernel, precision=FLOAT64)
+        return own if self.backward.is_kernel(own) else None
+
+    def __call__(self, results: Values) -> list[Finding]:
+        try:
+            return self._findings(results)
+        except Fault as fault:
+            return [fault.finding]
+
+    def _findings(self, results: Values) -> list[Finding]:
+        backward = self.backward
+        if self.accepted is not None and self._agrees_with_accepted(results):
+            return []
+        absent = [backward.subject(j) for j, result in enumerate(results) if result is None]
+        if absent and backward.needs_every_gradient:
+            return [Finding("missing", subject, "is None but should be an array") for subject in absent]
+        if len(absent) == len(results):
+            raise Unsupported(f"The backward of {backward.record.operator} returns None for every input.")
+        findings, judged, unfair = [], [], None
+        for j, result in enumerate(results):
+            if result is None:
+                backward.record.note(
+                    f"Not checked: {backward.subject(j)}, for which the backward gives None."
+                )
+            elif finding := inferred_finding(backward, j, result):
+                findings.append(finding)
+            elif result.size and self.loss.cotangent.size:
+                stored = as_pairs(result, widened=False)
+                standard = backward.standard(stored.dtype)
+                judged.append(InputGradient(backward, self.partials[j], self._subject(j), stored, standard))
+                try:
+                    findings.extend(filter(None, [self._judge(j, judged[-1])]))
+                except Unfair as error:
+                    unfair = error
+            elif widen(result).any():
+                findings.append(
+                    Finding("values", backward.subject(j), "should be zero: the outputs are empty")
+                )
+        if not findings and any(gradient.kinked.any() for gradient in judged):
+            findings.extend(filter(None, [tie_finding(judged)]))
+        if unfair and not findings:
+            raise unfair
+        if not findings and self.accepted is None:
+            self.accepted = results
+        return findings
+
+    def _subject(self, j: int) -> str:
+        is_complex = self.backward.result_dtypes[j].kind == "c"  # type: ignore[union-attr]
+        return self.backward.subject(j) + (" (real and imaginary parts on a last axis)" if is_complex else "")
+
+    def _agrees_with_accepted(self, results: Values) -> bool:
+        return all(
+            new is old
+            if new is None or old is None
+            else (new.shape, new.dtype) == (old.shape, old.dtype)
+            and compare(new, old, self.backward.standard(old.dtype)).used <= 0.5
+            for new, old in zip(results, self.accepted or (), strict=True)
+        )
+
+    def _judge(self, j: int, gradient: InputGradient) -> Finding | None:
+        wide, effort = self.wide_backward, _LATER_EFFORT if self.first else 1.0
+        if wide is None:
+            return gradient.by_probing(effort)
+        if self._verified[j]:
+            return gradient.against_wide(
+                as_pairs(np.asarray(self._near[j])),
+                lambda: self._wide_gradient(j, self._hair_away(-2.5)),
+                lambda args: as_pairs(np.asarray(wide(args)[j])),
+            )
+        if wide is self.backward.reference:
+            self.trusts_reference = False
+        elif not self.backward.is_kernel(wide) and (finding := self._probe_wide(j, wide, effort)):
+            # The kernel's own result makes the better message, if it shows the fault too.
+            with suppress(Unfair):
+                return gradient.by_probing(effort) or finding
+            return finding
+        return gradient.by_probing(effort)
+
+    def _probe_wide(self, j: int, wide: Routine, effort: float) -> Finding | None:
+        """Find the elements in which the operator's wide backward disagrees with its wide forward."""
+        assert wide.precision is not None
+        result = wide(self.backward.args)[j]
+        if result is None or result.shape != self.backward.result_shapes[j]:
+            return None
+        stored = as_pairs(result, widened=False)
+        standard = Standard(coarsest([stored.dtype], self.backward.contract.precision), stored.dtype, True)
+        subject = f"{self._subject(j)} in {wide.precision}"
+        problem = replace(self.backward, tolerance=Tolerance(), args=[*self.cotangents, *self.loss.args])
+        return InputGradient(problem, self.partials[j], subject, stored, standard).by_probing(effort)
+
+    @cached_property
+    def _verified(self) -> list[bool]:
+        if self.first and self.wide_backward is self.backward.reference:
+            return self.first._verified
+        return [not partial.x.size or self._verify(j, partial) for j, partial in enumerate(self.partials)]
+
+    @np.errstate(all="ignore")
+    def _verify(self, j: int, partial: Partial) -> bool:
+        """Whether the wide backward agrees with differences along one direction, closely enough to tell."""
+        ray, loss = partial.ray, self.loss
+        point = loss.moved({partial.k: partial.x + 2 * ray.displacement})
+        gradient = self._wide_gradient(j, point, loss.weighted(ray.weights))
+        moved = ray.displacement != 0
+        stated = np.where(moved, gradient * ray.displacement, 0)
+        measured = loss.cotangent * ray.weights * ray.slopes
+        noise = 4 * norm(loss.cotangent * ray.weights * ray.errors)
+        size = max(norm(stated), norm(measured))
+        allowed = _AGREEMENT[loss.dtype.itemsize] * size + noise
+        if not abs(stated.sum() - measured.sum()) <= allowed or not ray.weights.any():
+            return False
+        # One wrong element must stand out, unless there is nothing but noise to measure.
+        telling = allowed < size / np.sqrt(max(1, np.count_nonzero(moved))) / 8 or size <= 4 * noise
+        return bool(telling) or self.wide_backward is self.backward.reference
+
+    def _wide_gradient(self, j: int, args: Values, cotangents: Values | None = None) -> np.ndarray:
+        """NaN where the wide backward gives none."""
+        assert self.wide_backward
+        shape = self.partials[j].x.shape
+        with suppress(Exception):
+            gradient = as_pairs(np.asarray(self.wide_backward([*(cotangents or self.cotangents), *args])[j]))
+            if gradient.shape == shape:
+                return gradient
+        return np.full(shape, np.nan)
+
+    @cached_property
+    def _near(self) -> Values:
+        """The wide gradients just off the inputs, where no tie or zero is left."""
+        assert self.wide_backward
+        return self.wide_backward([*self.cotangents, *self._hair_away(1)])
+
+    @cached_property
+    def _hairs(self) -> dict[int, np.ndarray]:
+        # An input that the outputs do not follow may be a mask, or the x of a step, which a move would flip.
+        partials = self.first.partials if self.first else self.partials
+        return {
+            own.k: hair_away(own.x, partial.ray.typical, self.loss.dtype, own.rng)
+            for own, partial in zip(self.partials, partials, strict=True)
+            if own.x.size and partial.ray.signal
+        }
+
+    def _hair_away(self, distance: float) -> Values:
+        return self.loss.moved(
+            {p.k: p.x + distance * self._hairs[p.k] for p in self.partials if p.k in self._hairs}
+        )

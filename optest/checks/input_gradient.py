@@ -1,0 +1,242 @@
+"""Judges the gradient of one input, against a wide backward or against measurements of the forward."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial as bind
+
+import numpy as np
+
+from ..numerics.blocks import norm, root_mean_square
+from ..numerics.compare import Comparison, Leeway, accepts_zeros, compare, scale_of
+from ..numerics.probing import Bounds, Prober, as_columns
+from ..numerics.screening import group_size, screen_groups
+from ..numerics.sensitivity import Values
+from ..numerics.tolerances import Standard
+from ..records import show_progress
+from .conditioning import Conditioning, proves_nothing
+from .findings import Finding, Unfair, cannot_fail, value_finding
+from .partial import Partial, work_of_one_run
+from .problem import Problem
+
+_COLUMNS = 96
+"""How many elements of each independent part are measured singly."""
+_WORK = 2**30
+"""Elements that the probes of one input's groups may read and write in all."""
+
+
+class InputGradient:
+    """One judgement. All arrays are real, with a complex number's two parts on a last axis."""
+
+    def __init__(
+        self, problem: Problem, partial: Partial, subject: str, actual: np.ndarray, standard: Standard
+    ) -> None:
+        """`problem` is the backward's. `actual` keeps its own dtype."""
+        self.problem, self.partial, self.subject, self.standard = problem, partial, subject, standard
+        self.stored, self.actual = actual, actual.astype(float, copy=False)
+        self.expected = self.actual
+        self.judged: np.ndarray | None = None
+        """The flat indices of the elements that have an expected value, if not all do."""
+        self.kinked = np.zeros(actual.shape, bool)
+        self.excused = np.zeros(actual.shape, bool)
+        self.floor = 0.0
+
+    def against_wide(
+        self, wide: np.ndarray, opposite: Callable[[], np.ndarray], evaluate: Callable[[Values], np.ndarray]
+    ) -> Finding | None:
+        """`wide` is the gradient a hair's breadth from the inputs, and `opposite` on their other side."""
+        self.expected = wide
+        result = self._compare()
+        if not result.passed or not np.isfinite(wide).all():
+            self.expected, other = wide.copy(), opposite()
+            self.floor = scale_of(wide, self.standard, Leeway()).floor
+            if not compare(other, wide, self.standard).passed or not np.isfinite(wide).all():
+                self._settle_kinks(wide, other)
+                result = self._compare()
+        return self._conclude(result, wide, evaluate)
+
+    def by_probing(self, effort: float = 1.0) -> Finding | None:
+        partial, size = self.partial, self.actual.size
+        prober = partial.prober(size)
+        self.floor = scale_of(self.actual, self.standard, Leeway()).floor
+        most = max(4, int(effort * _WORK / 2 / work_of_one_run(partial.x, partial.loss.shapes)))
+        limit, progress = self.standard.limits.aggregate, bind(show_progress, f"probing {self.subject}")
+        found = screen_groups(prober, self.actual.reshape(-1), self.floor, limit, most, partial.rng, progress)
+        bounds = prober.measure(as_columns(prober.structure, found.chosen * 1.0, _COLUMNS))
+        self.expected, self.judged = (
+            self.actual.copy(),
+            None if len(bounds.indices) == size else bounds.indices,
+        )
+        self._accept(prober, bounds)
+        self.floor = scale_of(self.expected, self.standard, Leeway()).floor
+        result = self._compare()
+        if not result.passed and self._look_closely(prober):
+            result = self._compare()
+        finding = self._conclude(result, *self._remeasurement(prober, bounds))
+        if not finding and effort == 1:
+            self._note_coverage(bounds, found.group_size if self.floor else 1, found.unexplained)
+        return finding
+
+    def _compare(self, leeway: Leeway | None = None) -> Comparison:
+        leeway = leeway or Leeway()
+        result = compare(self.stored, self.expected, self.standard, leeway)
+        if self.judged is not None:
+            # The elements that were not measured must not dilute the errors of those that were.
+            floor = scale_of(self.expected, self.standard, leeway).floor
+            parts = [None if part is None else part.reshape(-1)[self.judged] for part in leeway[:2]]
+            pair = (array.reshape(-1)[self.judged] for array in (self.stored, self.expected))
+            some = compare(*pair, self.standard, Leeway(parts[0], parts[1], floor))
+            result.aggregate, result.aggregate_limit = some.aggregate, some.aggregate_limit
+            result.signature = some.signature
+        return result
+
+    @np.errstate(all="ignore")
+    def _suspicion(self) -> np.ndarray:
+        """Flat: each element's error over a typical honest one, if that is more than 1, else 0."""
+        usual = self.standard.limits.aggregate * np.maximum(np.abs(self.expected), self.floor)
+        ratio = np.nan_to_num(np.abs(self.actual - self.expected) / usual, nan=1e300, posinf=1e300)
+        return np.where((ratio > 1) & (self.actual != self.expected) & ~self.excused, ratio, 0).reshape(-1)
+
+    def _accept(self, prober: Prober, bounds: Bounds) -> None:
+        """Take as expected, for each measured element, the valid value nearest to the kernel's."""
+        indices, low, high = bounds.indices, bounds.low - bounds.noise, bounds.high + bounds.noise
+        actual = self.actual.reshape(-1)[indices]
+        finite = np.isfinite(actual) & np.isfinite(prober.x.reshape(-1)[indices])
+        excused = ~(np.isfinite(low) & np.isfinite(high))
+        if not finite.all():
+            excused |= ~finite & prober.tainted()[indices]
+        with np.errstate(invalid="ignore"):
+            nearest = np.where(np.isnan(actual), (low + high) / 2, np.clip(actual, low, high))
+            kinked = bounds.high - bounds.low > 0.01 * np.maximum(np.abs(nearest), self.floor)
+        self.expected.reshape(-1)[indices] = np.where(excused, actual, nearest)
+        self.kinked.reshape(-1)[indices] = kinked | excused
+        self.excused.reshape(-1)[indices] = excused
+
+    def _look_closely(self, prober: Prober) -> bool:
+        """Measure the suspects again, looking for jumps, poles and ties of three or more."""
+        columns = as_columns(prober.structure, self._suspicion(), _COLUMNS)
+        if len(columns):
+            self._accept(prober, prober.measure(columns, self.floor))
+        return bool(len(columns))
+
+    def _settle_kinks(self, wide: np.ndarray, other: np.ndarray) -> None:
+        suspicion = self._suspicion() + ~np.isfinite(wide).reshape(-1)
+        prober = self.partial.prober(np.count_nonzero(suspicion))
+        # Those that the two sides do not account for come first.
+        between = np.clip(self.actual, np.fmin(wide, other), np.fmax(wide, other))
+        explained = np.abs(self.actual - between) < np.abs(self.actual - wide) / 16
+        columns = as_columns(
+            prober.structure, np.where(explained.reshape(-1), suspicion > 0, suspicion), _COLUMNS
+        )
+        if not len(columns):
+            return
+        self.expected[explained], self.kinked[explained] = between[explained], True
+        bounds = prober.measure(columns)
+        self._accept(prober, bounds)
+        if not self._compare().passed:
+            self._look_closely(prober)
+        left = (self._suspicion() > 0).reshape(wide.shape)
+        left.reshape(-1)[bounds.indices] = False
+        if left.any() and self.kinked.reshape(-1)[bounds.indices].mean() >= 0.9:
+            self.expected[left] = self.actual[left]
+            self.kinked |= left
+            self.problem.record.note(f"Not checked singly: some elements of {self.subject} that lie at ties.")
+
+    def _remeasurement(
+        self, prober: Prober, bounds: Bounds
+    ) -> tuple[np.ndarray, Callable[[Values], np.ndarray]]:
+        """The measured gradient, and the means to measure its doubtful elements again at other inputs."""
+        base = self.expected.copy()
+        base.reshape(-1)[bounds.indices] = (bounds.low + bounds.high) / 2
+        columns = as_columns(prober.structure, self._suspicion() + self._biased(bounds), _COLUMNS)
+
+        def evaluate(args: Values) -> np.ndarray:
+            count, gradient = self.problem.cotangents, base.copy()
+            if len(columns):
+                near = self.partial.elsewhere(prober, args[count:], args[:count]).measure(columns)
+                gradient.reshape(-1)[near.indices] = (near.low + near.high) / 2
+            return gradient
+
+        return base, evaluate
+
+    def _biased(self, bounds: Bounds) -> np.ndarray:
+        """Flat: the small entries that are far out in proportion, which the test for a bias looks at."""
+        with np.errstate(invalid="ignore"):
+            far = np.abs(self.actual - self.expected) > self.standard.limits.relative * np.abs(self.expected)
+        return (far & (far.reshape(-1)[bounds.indices].mean() > 0.5)).reshape(-1)
+
+    def _conclude(
+        self, result: Comparison, base: np.ndarray, evaluate: Callable[[Values], np.ndarray]
+    ) -> Finding | None:
+        problem = self.problem
+        if not result.passed and problem.tolerance.uses_sensitivity:
+            conditioning = Conditioning(
+                problem, self.partial.loss.wide, lambda args: [evaluate(args)], [base]
+            )
+            lenient, leeway = conditioning.settle(0, lambda leeway: self._compare(self._fitted(leeway)))
+            fair = (
+                not lenient.passed
+                or self._vanishing_floor()
+                or not proves_nothing(
+                    problem,
+                    self.stored,
+                    self.expected,
+                    self.standard,
+                    self._fitted(leeway)._replace(jumps=None),
+                )
+            )
+            result = lenient if fair else result
+        problem.record.count(result.used, self.standard.loosened())
+        if result.passed:
+            vacuous = not problem.generated and accepts_zeros(self.expected, self.standard)
+            return cannot_fail(self.subject, self.standard) if vacuous else None
+        finding = value_finding(self.subject, self.stored, self.expected, result, self.standard, self.judged)
+        if finding.index is not None and result.wrong and self.kinked[finding.index]:
+            return replace(
+                finding, remedy="That element is at a kink; the value shown is its nearest subgradient."
+            )
+        return finding
+
+    def _fitted(self, leeway: Leeway) -> Leeway:
+        """An element that is exactly at a kink has had its leeway: any subgradient."""
+        sensitivity, jumps = (None if part is None else np.where(self.kinked, 0, part) for part in leeway[:2])
+        return Leeway(sensitivity, jumps, self._vanishing_floor() or self._saturated_floor(sensitivity))
+
+    def _output_size(self) -> float:
+        loss = self.partial.loss
+        return norm(loss.cotangent * np.nan_to_num(loss.base, posinf=0, neginf=0))
+
+    def _vanishing_floor(self) -> float:
+        """A gradient that cancels to nothing (a bias before a norm) keeps the rounding of its terms."""
+        x = self.partial.x
+        inputs = [arg for arg in self.partial.loss.args if arg is not None and arg.dtype.kind not in "iub"]
+        reach = max(map(root_mean_square, inputs)) * np.sqrt(x.size)
+        terms = self._output_size() / reach if reach else 0.0
+        # The rows of a generated case may be so narrow that a normalisation leaves them no freedom.
+        narrow = self.problem.generated and min(x.shape, default=1) <= 3 and x.shape[-1:] <= (3,)
+        if narrow and (own := root_mean_square(x)):
+            terms = max(terms, self._output_size() / own / np.sqrt(x.size))
+        return terms if root_mean_square(self.expected) < terms * (2**-4 if narrow else 2**-20) else 0.0
+
+    def _saturated_floor(self, sensitivity: np.ndarray | None) -> float:
+        """Where an output has stopped moving, a backward that reuses it errs by that output's rounding."""
+        if sensitivity is None or self.partial.x.shape not in self.partial.loss.shapes:
+            return 0.0
+        size, outputs = root_mean_square(self.expected), self._output_size() / np.sqrt(self.actual.size)
+        return outputs / 4 if 3 * size < root_mean_square(sensitivity) < outputs else 0.0
+
+    def _note_coverage(self, bounds: Bounds, size: int, unexplained: int) -> None:
+        record = self.problem.record
+        if size > group_size(self.standard.limits.aggregate):
+            record.note(
+                f"To bound the work, {self.subject} was probed in groups of {size:,}: "
+                "a small error in a single element could hide in one."
+            )
+        if unexplained:
+            record.note(
+                f"In {self.subject}, only the groups furthest out had their elements measured singly."
+            )
+        blurred = bounds.noise > np.maximum(np.abs(self.expected.reshape(-1)[bounds.indices]), self.floor) / 4
+        if blurred.any() and not self._vanishing_floor():
+            if self.problem.generated and blurred.all():
+                raise Unfair("uninformative")
+            record.note(f"Not checked: some elements of {self.subject}, which rounding in the forward hides.")

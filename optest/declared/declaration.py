@@ -1,0 +1,162 @@
+"""Reads a declared class."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any
+
+import numpy as np
+
+from ..binding import Inputs, parameters_of
+from ..checks.problem import Problem
+from ..contract import Contract
+from ..errors import UsageError, unknown_name
+from ..explicit.slots import read_arguments
+from ..frameworks import Device, get_framework, places_of
+from ..inputs.space import Space
+from ..inputs.tensor import Tensor
+from ..numerics.dtypes import FLOAT8, as_dtype, is_inexact
+from ..numerics.tolerances import Tolerance
+from ..places import Place, as_place
+from ..records import Record
+from ..registry import get_operator
+from ..subject import Arguments, Functions, Registered
+
+_DEFAULTS: dict[str, Any] = {
+    **dict.fromkeys(
+        ["op", "op_type", "backward", "double_backward", "reference", "inputs", "attrs", "sizes"]
+    ),
+    **dict.fromkeys(["places", "contract", "out_dtype", "max_ulp", "rtol", "atol"]),
+    **{"framework": "numpy", "reference_framework": "numpy", "dtypes": ["float32"], "order": 1},
+    **{"exhaustive": False, "huge": False},
+}
+
+
+def is_declared(cls: Any) -> bool:
+    """False for an explicit test, and for a base class that leaves the operator to its subclasses."""
+    values = list(cls.inputs.values()) if isinstance(cls.inputs, Mapping) else []
+    has_op = inspect.getattr_static(cls, "op", None) is not None
+    if (has_op or any(isinstance(v, Tensor) for v in values)) and not (
+        values and all(isinstance(v, Tensor) for v in values)
+    ):
+        raise UsageError(
+            f'{cls.__name__}.inputs must be a dict of Tensor, such as {{"x": Tensor("rows", "cols")}}.'
+        )
+    return bool(values) and isinstance(values[0], Tensor) and (has_op or cls.op_type is not None)
+
+
+@dataclass(frozen=True)
+class Declaration:
+    cls: Any
+    space: Space
+    dtypes: list[np.dtype]
+    places: list[Place]
+
+    @staticmethod
+    def of(cls: Any) -> "Declaration":
+        for name in vars(cls):
+            near = get_close_matches(name, _DEFAULTS, n=1, cutoff=0.86)
+            if (
+                near
+                and name not in _DEFAULTS
+                and not name.startswith(("_", "test"))
+                and not any(near[0] in vars(c) for c in cls.__mro__)
+            ):
+                raise UsageError(
+                    f"{cls.__name__} declares {name!r}, which means nothing. Did you mean {near[0]!r}?"
+                )
+        dtypes, places, attrs = (_member(cls, name) for name in ("dtypes", "places", "attrs"))
+        for name, value in (("dtypes", dtypes), ("places", places)):
+            if value is not None and (not isinstance(value, list | tuple) or not value):
+                raise UsageError(f"{cls.__name__}.{name} must be a list with something in it, not {value!r}.")
+        if _member(cls, "order") not in (1, 2):
+            raise UsageError(f"{cls.__name__}.order must be 1 or 2.")
+        space = Space(cls.inputs, _member(cls, "sizes") or {}, attrs or {})
+        if _member(cls, "op") is None:
+            places = get_operator(cls.op_type).places(space.attrs, places)
+        else:
+            offered = places_of(_member(cls, "framework"))
+            places = [as_place(place) for place in places or offered]
+            for place in places:
+                if place.name not in offered:
+                    raise unknown_name(
+                        "place", place.name, offered, f"The framework {_member(cls, 'framework')}"
+                    )
+        return Declaration(cls, space, [as_dtype(dtype) for dtype in dtypes], places)
+
+    def __getitem__(self, name: str) -> Any:
+        return _member(self.cls, name)
+
+    @property
+    def contract(self) -> Contract:
+        return self["contract"] or Contract()
+
+    def subject(self, test: Any, check: str) -> Functions | Registered:
+        """`test` is the instance that a function with a parameter `self` is bound to."""
+
+        def function(name: str) -> Any:
+            value = self[name]
+            bound = inspect.isfunction(value) and list(parameters_of(value))[:1] == ["self"]
+            return value.__get__(test) if bound or isinstance(value, staticmethod | classmethod) else value
+
+        if self["reference"] is None and check == "output":
+            raise UsageError(
+                f"{self.cls.__name__} needs a reference: def reference(self, {', '.join(self.space.tensors)})."
+            )
+        shared = {
+            "reference": function("reference"),
+            "reference_framework": self["reference_framework"],
+            "contract": self.contract,
+            "tolerance": Tolerance(
+                self["rtol"], self["atol"], max_ulp=self["max_ulp"] if check == "output" else None
+            ),
+        }
+        if self["op"] is None:
+            return Registered(operator=get_operator(self["op_type"]), **shared)
+        functions = {name: function(name) for name in ("op", "backward", "double_backward")}
+        return Functions(**functions, out_dtype=self["out_dtype"], **shared)
+
+    def no_gradient_reason(self, dtype: np.dtype) -> str | None:
+        types = [dtype if tensor.dtype is None else tensor.dtype for tensor in self.space.tensors.values()]
+        if self.cls.no_need_check_grad:
+            return self.cls.no_grad_reason
+        if not any(is_inexact(t) and t not in FLOAT8 for t in types):
+            return f"No input has a gradient in {dtype}."
+        if (
+            self["op"] is not None
+            and self["backward"] is None
+            and not get_framework(self["framework"]).differentiates
+        ):
+            return f"{self.cls.__name__} is forward-only: it declares no backward."
+        return None
+
+    def problem(
+        self,
+        subject: Functions | Registered,
+        arrays: Mapping[str, np.ndarray],
+        attrs: Mapping[str, Any],
+        place: Place,
+        record: Record,
+        seed: int,
+    ) -> Problem:
+        if isinstance(subject, Registered):
+            slots = [slot.name for slot in subject.operator.inputs]
+            by_slot = (
+                arrays
+                if set(arrays) & set(slots) or len(arrays) > len(slots)
+                else dict(zip(slots, arrays.values(), strict=False))
+            )
+            return subject.problem(
+                read_arguments(subject.operator, by_slot, attrs, False), place, record, seed
+            )
+        framework = get_framework(self["framework"])
+        call = Arguments(
+            Inputs(list(arrays), (None,) * len(arrays)), list(arrays.values()), list(arrays), attrs
+        )
+        return subject.problem(call, framework, Device(place.name, place.index), record, seed)
+
+
+def _member(cls: Any, name: str) -> Any:
+    # Statically, so that a plain function does not become a method.
+    return inspect.getattr_static(cls, name, _DEFAULTS[name])

@@ -1,0 +1,139 @@
+"""The cases that every declaration gets."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..numerics.dtypes import is_inexact
+from .recipes import NEAR_ZERO, NONFINITE
+from .space import Draft, Space
+from .tensor import Between, OneOf
+
+GRADIENT_SIZES = (0, 1, 2, 3, 8, 17, 32, 33, 65, 128, 129, 257, 513, 1025, 4099)
+SIZES = tuple(
+    sorted({*GRADIENT_SIZES, 4, 7, 16, 31, 63, 64, 127, 255, 256, 511, 512, 1023, 1024, 2048, 2049, 4096})
+)
+_ELEMENTS = 2**17
+"""A case whose largest input has more is left out, unless the declaration allows none smaller."""
+_SEPARATELY = 3
+"""How many inputs get cases in which only they are unusual."""
+
+
+def planned(space: Space, dtype: np.dtype, seed: int, gradient: bool, finite: bool) -> list[Draft]:
+    """Ordinary values come first, so that a plain fault is reported plainly."""
+    rng, drafts, seen = np.random.default_rng(seed), [], set()
+    for position, draft in enumerate(_drafts(space, dtype, gradient, finite)):
+        key = repr((draft.sizes, draft.recipes, draft.attrs, draft.collapsed))
+        attrs = {name: sample_attr(rule, rng) for name, rule in space.sampled.items()}
+        collapsed = {
+            name: tuple(bool(position and one) for one in rng.random(len(tensor.dims)) < 0.3)
+            for name, tensor in space.tensors.items()
+            if tensor.broadcast
+        }
+        full = Draft(
+            draft.sizes,
+            draft.recipes,
+            attrs | dict(draft.attrs),
+            collapsed | dict(draft.collapsed),
+            int(rng.integers(2**31)),
+        )
+        size = space.elements(full)
+        if (
+            key not in seen
+            and size >= 0
+            and (not drafts or size <= max(_ELEMENTS, 4 * space.elements(drafts[0])))
+        ):
+            seen.add(key)
+            drafts.append(full)
+    return drafts
+
+
+def sample_attr(rule: OneOf | Between, rng: np.random.Generator) -> Any:
+    if isinstance(rule, OneOf):
+        return rule.values[rng.integers(len(rule.values))]
+    if isinstance(rule.low, int) and isinstance(rule.high, int):
+        return int(rng.integers(rule.low, rule.high + 1))
+    if 0 < 100 * rule.low < rule.high:
+        return float(np.clip(np.exp(rng.uniform(np.log(rule.low), np.log(rule.high))), rule.low, rule.high))
+    return float(rng.uniform(rule.low, rule.high))
+
+
+def _sizes(space: Space, wanted: Mapping[str, int], others: int = 3) -> dict[str, int]:
+    """The sizes that are not `wanted` differ from each other, so that a mix-up of axes shows."""
+    names = list(space.free)
+    rest = {name: others + k % 3 - (len(names) > 3) for k, name in enumerate(names)}
+    return {name: rule.nearest(wanted.get(name, rest[name])) for name, rule in space.free.items()}
+
+
+def _drafts(space: Space, dtype: np.dtype, gradient: bool, finite: bool) -> Iterator[Draft]:
+    names = list(space.free)
+    innermost = next(
+        (dims[-1] for t in space.tensors.values() if (dims := t.dims) and dims[-1] in names), None
+    )
+    base = _sizes(space, {str(innermost or (names or [""])[-1]): 37}, others=5 if len(names) <= 3 else 3)
+    yield Draft(base)
+    for name, rule in space.sampled.items():
+        for value in rule.values if isinstance(rule, OneOf) else (rule.low, rule.high):
+            yield Draft(base, attrs={name: value})
+    yield from _size_drafts(space, gradient)
+    inputs = list(space.tensors)
+    floats = [name for name, t in space.tensors.items() if t.dtype is None or is_inexact(t.dtype)] or inputs
+
+    def each(recipe: str, sizes: dict[str, int] = base) -> Iterator[Draft]:
+        return (Draft(sizes, {name: recipe}) for name in floats[:_SEPARATELY])
+
+    def together(recipe: str, sizes: dict[str, int] = base) -> Draft:
+        return Draft(sizes, dict.fromkeys(inputs, recipe))
+
+    for recipe in (
+        "ties",
+        "some zeros",
+        "all ones",
+        "all zeros",
+        "all negative",
+        "small",
+        "spread",
+        "heavy tails",
+    ):
+        yield together(recipe)
+    if any(t.low is not None and t.high is not None for t in space.tensors.values()):
+        yield together("whole domain")
+    for recipe in ("small", "tiny", "large", "huge", "offset"):
+        yield from each(recipe)
+    yield Draft(base, {floats[0]: "large, one sign"})
+    for name in names:
+        # Narrow rows show n - 1 for n; long runs of one sign show a narrow accumulator.
+        narrow = _sizes(space, {name: 4}, others=24 if len(names) <= 2 else 6)
+        yield from (
+            Draft(narrow),
+            together("ties", narrow),
+            together("one sign", _sizes(space, {name: 2051})),
+        )
+        if not gradient:
+            yield together("all ones", _sizes(space, {name: 512}))
+    for name, tensor in space.tensors.items():
+        for axis, dim in enumerate(tensor.dims if tensor.broadcast else ()):
+            long = together("one sign", _sizes(space, {str(dim): 1031}))
+            alone = {other: (False,) * len(t.dims) for other, t in space.tensors.items() if t.broadcast}
+            yield replace(long, collapsed=alone | {name: tuple(a == axis for a in range(len(tensor.dims)))})
+    if not gradient and any(
+        is_inexact(dtype if t.dtype is None else t.dtype) for t in space.tensors.values()
+    ):
+        for recipe in (*NEAR_ZERO, *(() if finite else NONFINITE)):
+            yield from (*each(recipe), Draft(base, dict.fromkeys(floats, recipe)))
+
+
+def _size_drafts(space: Space, gradient: bool) -> Iterator[Draft]:
+    names = list(space.free)
+    for k, (name, rule) in enumerate(space.free.items()):
+        sizes: tuple[int, ...] = GRADIENT_SIZES if gradient else SIZES
+        if len(names) > 3:
+            sizes = (0, 1, *sizes[2 + k % 3 :: 3])
+        extremes = rule.values if isinstance(rule, OneOf) else [rule.high] if rule.high else []
+        yield from (Draft(_sizes(space, {name: size})) for size in (*sizes, *extremes))
+    for size in (1, 32, 35, 131):
+        # Several axes at once cross a tile's edge; equal sizes hide nothing that the others have not shown.
+        if size ** len(names) <= 2**22:
+            yield Draft(_sizes(space, dict.fromkeys(names, size)))

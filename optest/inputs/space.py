@@ -1,0 +1,152 @@
+"""All the inputs that a declaration allows, and how one choice among them becomes arrays."""
+
+import inspect
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..errors import UsageError, unknown_name
+from .recipes import Domain, draw
+from .tensor import Between, Bound, OneOf, Size, Tensor
+
+MAX_ELEMENTS = 2**27
+"""In one generated input."""
+
+
+@dataclass(frozen=True)
+class Draft:
+    """One choice from a space. It is small, and simple to vary."""
+
+    sizes: Mapping[str, int]
+    recipes: Mapping[str, str] = field(default_factory=dict)
+    """By input; "normal" for those left out."""
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    """The sampled ones."""
+    collapsed: Mapping[str, tuple[bool, ...]] = field(default_factory=dict)
+    """For a broadcast input, the axes that have length 1."""
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Space:
+    tensors: Mapping[str, Tensor]
+    sizes: Mapping[str, Any]
+    attrs: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        for name, rule in self.sizes.items():
+            if not isinstance(rule, Size | OneOf | int) and not callable(rule):
+                raise UsageError(
+                    f"sizes[{name!r}] is {rule!r}: write a number, Size(...), OneOf(...) or a function."
+                )
+            if name not in self._used:
+                raise unknown_name("size", name, self._used, "This declaration's inputs")
+        for name, tensor in self.tensors.items():
+            for bound in (tensor.low, tensor.high):
+                if isinstance(bound, str) and bound not in [*self.sizes, *self._dims]:
+                    raise unknown_name("size", bound, self._dims, f"The bound of {name}")
+
+    @cached_property
+    def _dims(self) -> list[str]:
+        return list(dict.fromkeys(d for t in self.tensors.values() for d in t.dims if isinstance(d, str)))
+
+    @cached_property
+    def _used(self) -> list[str]:
+        bounds = [bound for tensor in self.tensors.values() for bound in (tensor.low, tensor.high)]
+        names = [*self._dims, *(bound for bound in bounds if isinstance(bound, str))]
+        names += [
+            name for rule in (*self.sizes.values(), *bounds) if callable(rule) for name in _parameters(rule)
+        ]
+        names += [
+            name
+            for rule in self.attrs.values()
+            if callable(rule)
+            for name in _parameters(rule)
+            if name in self.sizes
+        ]
+        return list(dict.fromkeys(names))
+
+    @cached_property
+    def free(self) -> dict[str, Size | OneOf]:
+        """The sizes that vary on their own."""
+        rules = {
+            name: self.sizes.get(name, Size())
+            for name in self._used
+            if name not in self.attrs or name in self._dims
+        }
+        return {name: rule for name, rule in rules.items() if isinstance(rule, Size | OneOf)}
+
+    @cached_property
+    def sampled(self) -> dict[str, OneOf | Between]:
+        return {name: rule for name, rule in self.attrs.items() if isinstance(rule, OneOf | Between)}
+
+    def resolve(self, draft: Draft) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Every size and every attribute, derived ones included."""
+        attrs = {**self.attrs, **draft.attrs}
+        sizes = {**{name: rule for name, rule in self.sizes.items() if isinstance(rule, int)}, **draft.sizes}
+        pending = {name: rule for name, rule in self.sizes.items() if callable(rule)}
+        while pending:
+            known = {**attrs, **sizes}
+            ready = [name for name, rule in pending.items() if set(_parameters(rule)) <= set(known)]
+            if not ready:
+                raise UsageError(f"The sizes {', '.join(pending)} are derived from one another.")
+            sizes |= {name: int(_apply(pending.pop(name), known)) for name in ready}
+        for name, rule in attrs.items():
+            # Any other function is the attribute's own value, such as an activation.
+            if inspect.isfunction(rule) and _parameters(rule) and set(_parameters(rule)) <= set(sizes):
+                attrs[name] = _apply(rule, sizes)
+        return sizes, attrs
+
+    def shapes(self, draft: Draft) -> dict[str, tuple[int, ...]]:
+        sizes, shapes = self.resolve(draft)[0], {}
+        for name, tensor in self.tensors.items():
+            shape = [sizes[dim] if isinstance(dim, str) else dim for dim in tensor.dims]
+            ones = draft.collapsed.get(name, (False,) * len(shape))
+            dropped = (*ones, False).index(False) if draft.seed % 2 else 0
+            shapes[name] = tuple(1 if one else size for size, one in zip(shape, ones, strict=True))[dropped:]
+        return shapes
+
+    def elements(self, draft: Draft) -> int:
+        """In the largest input; negative if a derived size is."""
+        shapes = self.shapes(draft).values()
+        return -1 if any(size < 0 for shape in shapes for size in shape) else max(map(math.prod, shapes))
+
+    def realise(self, draft: Draft, dtype: np.dtype) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        sizes, attrs = self.resolve(draft)
+        arrays = {}
+        for k, (name, shape) in enumerate(self.shapes(draft).items()):
+            if math.prod(shape) > MAX_ELEMENTS:
+                raise UsageError(
+                    f"The input {name} would have shape {shape}, over the limit of {MAX_ELEMENTS:,} elements. "
+                    "Declare smaller sizes, and huge = True for a case past 2^31 elements."
+                )
+            tensor, rng, known = (
+                self.tensors[name],
+                np.random.default_rng([draft.seed, k]),
+                {**attrs, **sizes},
+            )
+            domain = Domain(_bound(tensor.low, known, -math.inf), _bound(tensor.high, known, math.inf))
+            recipe = draft.recipes.get(name, "normal")
+            arrays[name] = draw(recipe, rng, shape, dtype if tensor.dtype is None else tensor.dtype, domain)
+        return arrays, attrs
+
+
+def _parameters(function: Any) -> list[str]:
+    if not inspect.isfunction(function):
+        return []
+    required = function.__code__.co_argcount - len(function.__defaults__ or ())
+    return list(function.__code__.co_varnames[:required])
+
+
+def _apply(function: Any, known: Mapping[str, Any]) -> Any:
+    return function(*(known[name] for name in _parameters(function)))
+
+
+def _bound(bound: Bound, known: Mapping[str, Any], default: float) -> float:
+    if isinstance(bound, str):
+        return known[bound]
+    return default if bound is None else _apply(bound, known) if callable(bound) else bound

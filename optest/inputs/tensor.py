@@ -1,0 +1,77 @@
+"""The words of a declaration."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import UsageError
+from ..numerics.dtypes import as_dtype
+
+Bound = float | str | Callable[..., float] | None
+
+
+class Tensor:
+    """An input whose sizes are numbers or names, and whose values lie from `low` to `high`.
+
+    A bound may be a size's name, or a function of sizes. Integers stay below `high`, so that
+    `high="vocab"` gives indices. Without `dtype`, the input takes the dtype under test. With `broadcast`,
+    some cases shrink some of its axes to 1, or drop leading ones.
+    """
+
+    def __init__(
+        self,
+        *dims: int | str,
+        low: Bound = None,
+        high: Bound = None,
+        dtype: Any = None,
+        broadcast: bool = False,
+    ) -> None:
+        for dim in dims:
+            if not isinstance(dim, int | str) or (isinstance(dim, int) and dim < 0):
+                raise UsageError(f'{dim!r} is not a size: write each one apart, as in Tensor("rows", 8).')
+        if isinstance(low, int | float) and isinstance(high, int | float) and not low <= high:
+            raise UsageError(f"Tensor has low={low} above high={high}.")
+        self.dims, self.low, self.high, self.broadcast = dims, low, high, broadcast
+        self.dtype = None if dtype is None else as_dtype(dtype)
+
+
+@dataclass(frozen=True)
+class Size:
+    """The values that a named size may take. Both bounds are included."""
+
+    low: int = 0
+    high: int | None = None
+    multiple_of: int = 1
+
+    def __post_init__(self) -> None:
+        if self.low < 0 or self.multiple_of < 1 or self.nearest(self.low) < self.low:
+            raise UsageError(f"{self} allows no size: check its bounds and multiple.")
+
+    def nearest(self, wanted: int) -> int:
+        step = self.multiple_of
+        size = -(-max(wanted, self.low) // step) * step
+        return size if self.high is None else min(size, self.high // step * step)
+
+
+class OneOf:
+    """An attribute or a size that takes each of these values in turn."""
+
+    def __init__(self, *values: Any) -> None:
+        if not values:
+            raise UsageError("OneOf needs values: write OneOf(1, 2).")
+        self.values = values
+
+    def nearest(self, wanted: int) -> int:
+        return min(self.values, key=lambda value: (abs(value - wanted), value))
+
+
+@dataclass(frozen=True)
+class Between:
+    """An attribute drawn from `low` to `high`, both included: whole numbers if both are."""
+
+    low: float
+    high: float
+
+    def __post_init__(self) -> None:
+        if not -float("inf") < self.low <= self.high < float("inf"):
+            raise UsageError(f"{self} needs finite bounds, the lower first.")

@@ -1,0 +1,72 @@
+"""A failure, in words."""
+
+import math
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .checks.findings import Finding
+from .numerics.sensitivity import Values
+from .settings import settings
+
+
+class KernelError(AssertionError):
+    """The kernel is wrong. `findings` holds each fault as data."""
+
+    def __init__(self, message: str, findings: Sequence[Finding] = ()) -> None:
+        super().__init__(message)
+        self.findings = list(findings)
+
+
+def describe_inputs(names: Sequence[str], args: Values, attrs: Mapping[str, Any]) -> str:
+    arrays = [
+        f"{name} {x.dtype}{list(x.shape)}" for name, x in zip(names, args, strict=True) if x is not None
+    ]
+    return ", ".join([*arrays, *(f"{name}={_short(value)}" for name, value in attrs.items())])
+
+
+def _short(value: Any) -> str:
+    text = " ".join(repr(value).split())
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def failure_message(operator: str, findings: Sequence[Finding], context: Mapping[str, str]) -> str:
+    """`context` holds the lines that all the findings share, by label. "inputs" comes first."""
+    lines = []
+    for finding in findings:
+        circumstance = f", {finding.circumstance}" if finding.circumstance else ""
+        lines.append(f"{operator}: {finding.subject} {finding.complaint}{circumstance}.")
+        rows = {"inputs": context.get("inputs", "") if finding is findings[0] else ""}
+        rows |= {"worst": _worst(finding), "pattern": finding.pattern, "advice": finding.remedy}
+        lines.extend(_rows(rows))
+    return "\n".join([*lines, *_rows({label: text for label, text in context.items() if label != "inputs"})])
+
+
+def _rows(rows: Mapping[str, str]) -> list[str]:
+    return [f"  {label:<8} {text}".replace("\n", "\n" + " " * 11) for label, text in rows.items() if text]
+
+
+def _worst(finding: Finding) -> str:
+    if finding.index is None:
+        return ""
+    actual, expected = finding.actual, finding.expected
+    error = abs(actual - expected)
+    where = f"{list(finding.index)} is" if finding.index else "it is"
+    if not isinstance(actual, float | complex) and not isinstance(expected, float | complex):
+        return f"{where} {actual} but should be {expected}"
+    # Enough digits to show the difference.
+    digits = next((n for n in range(5, 17) if f"{actual:.{n - 1}g}" != f"{expected:.{n - 1}g}"), 17)
+    values = f"{where} {actual:.{digits}g} but should be {expected:.{digits}g}"
+    if not math.isfinite(error):
+        return values
+    if finding.ulp and max(error, finding.limit) < 1e4 * finding.ulp:
+        return f"{values}: {error / finding.ulp:.4g} ulp out, {finding.limit / finding.ulp:.3g} allowed"
+    return f"{values}: {error:.3g} out, {finding.limit:.3g} allowed"
+
+
+def rerun_command(unittest_id: str | None) -> str:
+    if settings.node_id:
+        return f"pytest {shlex.quote(settings.node_id)}" + (
+            f" --optest-seed={settings.seed}" if settings.seed else ""
+        )
+    return f"python -m unittest {shlex.quote(unittest_id)}" if unittest_id else ""

@@ -1,0 +1,26 @@
+"""Hypothesis strategies for kernels' inputs."""
+
+from typing import Any
+
+from hypothesis import reject
+from hypothesis import strategies as st
+
+from .declared.cases import Case
+from .declared.suite import declaration_of
+from .inputs.recipes import EmptyDomain
+from .inputs.strategies import arrays, attrs, broadcastable_shapes, drafts, dtypes, layouts, shapes, sizes
+from .numerics.dtypes import as_dtype
+
+__all__ = ["arrays", "attrs", "broadcastable_shapes", "cases", "dtypes", "layouts", "shapes", "sizes"]
+
+
+@st.composite
+def cases(draw: st.DrawFn, declared: type, dtype: Any = None, check: str = "output") -> Case:
+    """Whole cases of a declared class, in `dtype` or any that it declares. `declared.replay(case)` runs one."""
+    declaration = declaration_of(declared)
+    kind = draw(dtypes(declaration.dtypes)) if dtype is None else as_dtype(dtype)
+    draft = draw(drafts(declaration.space, finite=declaration.contract.finite or check != "output"))
+    try:
+        return Case(*declaration.space.realise(draft, kind), check, draft.seed)
+    except EmptyDomain:
+        reject()
