@@ -13,6 +13,7 @@ from .options import Options, seconds
 RERUNS_A_CRASH = ("loadfile", "loadscope", "loadgroup")
 """The xdist modes that hand the test that killed a worker to the next worker."""
 _PYTEST_FOLDERS = tuple(f"{os.sep}{name}{os.sep}" for name in ("_pytest", "pluggy", "unittest"))
+_HARNESS = f"{Path(__file__).parents[1]}{os.sep}", f"{os.sep}hypothesis{os.sep}"
 
 
 def ask_for_workers(config: pytest.Config) -> None:
@@ -101,9 +102,11 @@ def cause_of_death(dump_path: Path | None) -> str:
 
 
 def _own_frames(stack: str) -> str:
-    """One thread's stack as far down as pytest's frames; nothing for the thread that serves xdist."""
+    """One thread's stack without pytest's and the harness's frames; nothing for the thread that serves xdist."""
     lines = stack.splitlines()
     if "in _thread_receiver" in stack:
         return ""
     inside = [index for index, line in enumerate(lines) if any(name in line for name in _PYTEST_FOLDERS)]
-    return "\n".join(lines[: max(inside[0], 2)] if inside else lines)
+    # The title and the innermost frame stay, whoever's that is.
+    callers = lines[2 : inside[0] if inside else None]
+    return "\n".join(lines[:2] + [line for line in callers if not any(name in line for name in _HARNESS)])

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import pytest
 
@@ -93,6 +93,12 @@ class Controller:
         if self.errors:
             raise pytest.UsageError(self.errors[0])
         if self.results.in_use:
+            if len(self.collected) >= len(self.gpu_turns) and list(ids) != self.results.collected:
+                # xdist names tests by position, so it would run the wrong ones.
+                self._end_run(
+                    f"Worker {node.gateway.id}, which replaces a dead one, collected other tests than the "
+                    "first did. Were files changed during the run?"
+                )
             # xdist may send tests to a worker that has just died. It requeues them when it sees the death,
             # unless the failed send has ended the whole run first.
             node.sendcommand = _ignoring_closed_pipe(node.sendcommand)
@@ -104,9 +110,11 @@ class Controller:
     def pytest_testnodedown(self, node: Any, error: object) -> None:
         if error and self.options.isolate and node not in self.collected:
             # Its replacement would do the same, without end.
-            cause = cause_of_death(self.dumps.get(node)).replace("This test", "Code outside any test")
-            self.results.problems.append(cause)
-            pytest.exit(f"Worker {node.gateway.id} died outside any test.", pytest.ExitCode.TESTS_FAILED)
+            self._end_run(cause_of_death(self.dumps.get(node)).replace("This test", "Code outside any test"))
+
+    def _end_run(self, problem: str) -> NoReturn:
+        self.results.problems.append(problem)
+        pytest.exit(problem.partition("\n")[0], pytest.ExitCode.TESTS_FAILED)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_handlecrashitem(self, report: Any) -> None:

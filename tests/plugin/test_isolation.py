@@ -151,3 +151,19 @@ def test_a_crash_on_import_ends_the_run(suite):
     assert run.code == 1
     assert "Code outside any test crashed its worker: Aborted." in run.report["problems"][0]
     assert "test_a.py" in run.report["problems"][0]
+
+
+def test_a_replacement_that_finds_other_tests_ends_the_run(suite):
+    edited_meanwhile = """
+        import os, pathlib
+
+        def test_crash():
+            pathlib.Path(__file__).write_text("def test_new(): pass")
+            os.abort()
+
+        def test_left(): pass
+    """
+    suite.write(test_a=edited_meanwhile)
+    run = suite.run(*ISOLATE)
+    assert (run.code, run.statuses) == (1, {"test_crash": "failed", "test_left": "not run"})
+    assert "collected other tests" in run.report["problems"][0]
