@@ -18,7 +18,7 @@ import optest
 
 PASSES = ("forward", "input grad", "filter grad")
 TARGET = 1.1
-ROUNDS, CALLS = 5, 10
+ROUNDS, CALLS = 5, 12
 
 
 class Layer(NamedTuple):

@@ -36,7 +36,7 @@ def conv2d(
     allow_tf32=False,
     use_cudnn=None,
 ):
-    """One sum for each group and tap of the filter, over pixels picked by their indices."""
+    """One sum for each tap of the filter, over pixels picked by their indices."""
     x, w = np.asarray(input, np.float64), np.asarray(filter, np.float64)
     if data_format == "NHWC":
         x = np.moveaxis(x, 3, 1)
@@ -51,13 +51,14 @@ def conv2d(
         np.arange(0, x.shape[2 + axis] - (w.shape[2 + axis] - 1) * dilations[axis], strides[axis])
         for axis in range(2)
     )
-    out = np.zeros((len(x), len(w), len(rows), len(columns)))
-    for x_group, w_group, out_group in zip(
-        np.split(x, groups, 1), np.split(w, groups), np.split(out, groups, 1), strict=True
-    ):
-        for i, j in np.ndindex(w.shape[2:]):
-            pixels = x_group[:, :, rows[:, None] + i * dilations[0], columns + j * dilations[1]]
-            out_group += np.einsum("nchw,oc->nohw", pixels, w_group[:, :, i, j])
+    batch, outs, ins = len(x), len(w), w.shape[1]
+    x = x.reshape(batch, groups, ins, *x.shape[2:])
+    w = w.reshape(groups, outs // groups, *w.shape[1:])
+    out = np.zeros((batch, groups, outs // groups, len(rows), len(columns)))
+    for i, j in np.ndindex(w.shape[3:]):
+        pixels = x.take(rows + i * dilations[0], axis=3).take(columns + j * dilations[1], axis=4)
+        out += np.einsum("ngchw,goc->ngohw", pixels, w[..., i, j])
+    out = out.reshape(batch, outs, len(rows), len(columns))
     return np.moveaxis(out, 1, 3) if data_format == "NHWC" else out
 
 
