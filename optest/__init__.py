@@ -5,48 +5,45 @@ from typing import Any
 
 # Names load on first use: pytest imports this package for its plugin even in suites that never use it.
 _EXPORTS = {
-    "binding": ["Saved"],
-    "checks.findings": ["Finding"],
-    "contract": ["Contract"],
-    "functions": ["assert_close", "check_grad", "check_output"],
-    "messages": ["KernelError"],
-    "numerics.bfloat16": ["convert_float_to_uint16", "convert_uint16_to_float"],
-    "numerics.tolerances": ["TOLERANCES"],
-    "records": ["Record"],
-    "op_test": ["OpTest"],
-    "declared.cases": ["Case", "Choice", "load_case"],
-    "inputs.tensor": ["Between", "OneOf", "Size", "Tensor"],
-    "explicit.numeric_gradient": ["get_numeric_gradient"],
-    "explicit.vocabulary": ["CPUPlace", "CUDAPlace", "OneDNNPlace", "OpTestTool", "skip_check_grad_ci"],
-    "explicit.factories": [
-        "create_test_class",
-        *(
-            f"create_test_{kind}_class"
-            for kind in (
-                "fp16 bf16 cudnn cudnn_fp16 cudnn_bf16 channel_last cudnn_channel_last cudnn_channel_last_fp16 padding_SAME padding_VALID cudnn_padding_SAME cudnn_padding_VALID"
-            ).split()
-        ),
-    ],
-    "errors": ["Unsupported", "UsageError"],
-    "frameworks": ["Device", "Framework", "register_framework"],
-    "numerics.dtypes": ["as_dtype"],
-    "places": ["Place", "register_library", "register_place", "require_place"],
-    "registry": [
-        "REQUIRED",
-        "ArraySpec",
-        "Slot",
-        "get_operator",
-        "operators",
-        "register_kernel",
-        "register_operator",
-    ],
+    "binding": "Saved",
+    "checks.findings": "Finding",
+    "contract": "Contract",
+    "declared.cases": "Case Choice load_case",
+    "errors": "Unsupported UsageError",
+    "explicit.vocabulary": "CPUPlace CUDAPlace OneDNNPlace OpTestTool skip_check_grad_ci",
+    "factories": """
+        create_test_class create_test_fp16_class create_test_bf16_class
+        create_test_cudnn_class create_test_cudnn_fp16_class create_test_cudnn_bf16_class
+        create_test_channel_last_class create_test_cudnn_channel_last_class
+        create_test_cudnn_channel_last_fp16_class
+        create_test_padding_SAME_class create_test_padding_VALID_class
+        create_test_cudnn_padding_SAME_class create_test_cudnn_padding_VALID_class
+    """,
+    "frameworks": "Device Framework register_framework",
+    "functions": "assert_close check_grad check_output",
+    "inputs.tensor": "Between OneOf Size Tensor",
+    "messages": "KernelError",
+    "numeric_gradient": "get_numeric_gradient",
+    "numerics.bfloat16": "convert_float_to_uint16 convert_uint16_to_float",
+    "numerics.dtypes": "as_dtype",
+    "numerics.tolerances": "TOLERANCES",
+    "op_test": "OpTest",
+    "places": "Place register_library register_place require_place",
+    "records": "Record",
+    "registry": "REQUIRED ArraySpec Slot get_operator operators register_kernel register_operator",
 }
-_MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
+_MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 __all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "strategies":
+        return import_module(".strategies", __name__)
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     globals()[name] = getattr(import_module(f".{_MODULES[name]}", __name__), name)
     return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "strategies"]

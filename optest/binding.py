@@ -70,8 +70,9 @@ class Inputs:
             lead = ["grad_grads", "grad_out"][2 - leading :]
             shown = [*lead, *(() if self.by_keyword else self.names), *(f"{name}=..." for name in keywords)]
             raise UsageError(
-                f"The {role} {name_of(function)}{signature} cannot be called as ({', '.join(shown)}): {error}. "
-                f"Write it as {role}({', '.join([*lead, '*inputs', '**attrs'])}), or change inputs and attrs."
+                f"The {role} {name_of(function)}{signature} cannot be called as ({', '.join(shown)}): "
+                f"{error}. Write it as {role}({', '.join([*lead, '*inputs', '**attrs'])}), "
+                "or change inputs and attrs."
             ) from None
 
 
@@ -121,7 +122,7 @@ class Binding:
         self._overwrites = bool(set(contract.in_place) - {"grad_out"})
         self._place = (framework, device) if same_place else None
         stated = (self.backward and self._first_order, self.double_backward and self._second_order)
-        return Routine(self._flat_forward, framework, device, record, None, stated, self._overwrites)  # type: ignore[arg-type]
+        return Routine(self._flat_forward, framework, device, record, None, stated, self._overwrites)
 
     def _asks(self, function: Function, name: str, leading: int, required: bool = False) -> bool:
         parameters = parameters_of(function)
@@ -254,16 +255,17 @@ class Binding:
         grads = list(returned) if isinstance(returned, tuple | list) else [returned]
         if len(grads) != len(names):
             raise UsageError(
-                f"The {role} {name_of(function)} returned {len(grads)} gradient(s) for {len(names)} input(s). "
-                f"Return a tuple with one for each of ({', '.join(names)}), and None for any that has none."
+                f"The {role} {name_of(function)} returned {len(grads)} gradient(s) "
+                f"for {len(names)} input(s). Return a tuple with one for each of ({', '.join(names)}), "
+                "and None for any that has none."
             )
-        flat = []
+        flat: list[Array] = []
         for name, grad, nest in zip(names, grads, nesting, strict=True):
             count = len(flatten(nest))
             leaves = [None] * count if grad is None else self._arrays(grad, role, function)
             if len(leaves) != count:
                 raise UsageError(
-                    f"The {role} {name_of(function)} gave {len(leaves)} array(s) for {name}, which has {count}."
+                    f"The {role} {name_of(function)} gave {len(leaves)} array(s) for {name}, not {count}."
                 )
             flat.extend(leaves)
         return flat

@@ -157,7 +157,8 @@ def read_inputs(op: Function, inputs: Given, attrs: Mapping[str, Any] | None) ->
     by_keyword = isinstance(inputs, Mapping)
     values = tuple(inputs.values() if isinstance(inputs, Mapping) else inputs)
     names = list(inputs) if by_keyword else _positional_names(op, len(values))
-    leaves, flat_names = flatten(values), []
+    leaves = flatten(values)
+    flat_names: list[str] = []
     for name, value in zip(names, values, strict=True):
         nested = isinstance(value, tuple | list)
         if nested and not all(leaf is None or framework_of(leaf) for leaf in flatten(value)):

@@ -107,7 +107,9 @@ class OpTest(unittest.TestCase):
     def check_output_with_place_customized(
         self, checker: Callable[[list[Any]], object], place: Where, **executors: Any
     ) -> None:
-        self._check("output", place, lambda *given: custom_findings(*given, checker), executors)
+        self._check(
+            "output", place, lambda problem, stated: custom_findings(problem, stated, checker), executors
+        )
 
     def check_grad(self, inputs_to_check: Names, output_names: Names, *args: Any, **options: Any) -> None:
         """`check_grad_with_place` on every place that can run the kernel."""
@@ -215,7 +217,7 @@ class OpTest(unittest.TestCase):
         originals = None
         if self.inputs_fp32:
             originals = read_arguments(operator, {**self.inputs, **self.inputs_fp32}, self.attrs, bits).args
-            if list(map(np.shape, originals)) != list(map(np.shape, call.args)):
+            if [np.asarray(x).shape for x in originals] != [np.asarray(x).shape for x in call.args]:
                 raise UsageError(
                     "inputs_fp32 must hold the arrays that inputs were made from, in their shapes."
                 )

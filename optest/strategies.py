@@ -16,7 +16,7 @@ __all__ = ["arrays", "attrs", "broadcastable_shapes", "cases", "dtypes", "layout
 
 @st.composite
 def cases(draw: st.DrawFn, declared: type, dtype: Any = None, check: str = "output") -> Case:
-    """Whole cases of a declared class, in `dtype` or any that it declares. `declared.replay(case)` runs one."""
+    """Whole cases of a declared class, in `dtype` or any of its own. `declared.replay(case)` runs one."""
     declaration = declaration_of(declared)
     kind = draw(dtypes(declaration.dtypes)) if dtype is None else as_dtype(dtype)
     draft = draw(drafts(declaration.space, finite=declaration.contract.finite or check != "output"))

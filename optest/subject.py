@@ -13,6 +13,7 @@ from .checks.routine import Routine
 from .contract import Contract
 from .errors import Unsupported, UsageError, unknown_name
 from .frameworks import Array, Device, Framework, get_framework
+from .frameworks.patching import looked_up_late
 from .numerics.dtypes import FLOAT32, FLOAT64, as_dtype, is_inexact, with_precision
 from .numerics.sensitivity import Values
 from .numerics.tolerances import Tolerance
@@ -76,7 +77,7 @@ class Subject:
         if self.reference_framework is not None:
             framework = get_framework(self.reference_framework)
             device = Device(framework.places[0])
-        binding = Binding(call.inputs, call.attrs, self.reference, role="reference")
+        binding = Binding(call.inputs, call.attrs, looked_up_late(self.reference), role="reference")
         return replace(binding.routine(framework, device, record, Contract()), precision=FLOAT64)
 
     def _problem(
@@ -126,7 +127,7 @@ class Functions(Subject):
             self._reference(call, framework, device, record),
         )
         declared = [None if d is None else as_dtype(d) for d in flatten(self.out_dtype)]
-        expected = cache(lambda: [ArraySpec(np.shape(e), np.asarray(e).dtype) for e in reference(call.args)])  # type: ignore[misc]
+        expected = cache(lambda: [ArraySpec(e.shape, e.dtype) for e in map(np.asarray, reference(call.args))])  # type: ignore[misc]
 
         def specs(arrays: Sequence[Array]) -> list[ArraySpec]:
             dtypes = [as_dtype(x.dtype) for x in arrays if x is not None]
@@ -163,9 +164,9 @@ class Registered(Subject):
         attrs, chosen = self.operator.kernel_attrs(call.attrs), self.kernel(call, place)
         record.library = chosen.library
         needed = {"grad": ["backward"], "double_grad": ["backward", "double_backward"]}.get(record.check, [])
-        if missing := [name for name in needed if getattr(chosen, name) is None]:
-            if not get_framework(place_kind(place.name).framework).differentiates:
-                raise Unsupported(f"The {place.name} kernel of {self.name} has no {missing[0]}.")
+        missing = [name for name in needed if getattr(chosen, name) is None]
+        if missing and not get_framework(place_kind(place.name).framework).differentiates:
+            raise Unsupported(f"The {place.name} kernel of {self.name} has no {missing[0]}.")
         contract = _with_names(chosen.contract | self.contract, call)
         kernel = self._routine(call, chosen, place, attrs, record, contract)
         wide = []
@@ -194,6 +195,7 @@ class Registered(Subject):
             seed,
             reference=reference,
             wide_kernels=wide,
+            has_wide_kernels=True,
             result_names=self._output_names(len(specs)),
             result_shapes=[tuple(spec.shape) for spec in specs],
             result_dtypes=[as_dtype(spec.dtype) for spec in specs],

@@ -18,7 +18,8 @@ from .settings import settings
 # pytest and unittest both leave out the frames of a module that sets these.
 __tracebackhide__ = __unittest = True
 _PACKAGE = str(Path(__file__).parent)
-P, R = ParamSpec("P"), TypeVar("R")
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class Outcome(NamedTuple):

@@ -106,7 +106,7 @@ def _clear_on_device(owner: Framework, actual: Array, expected: Array, standard:
     used = float(figures[:, 0].max())
     if standard.tolerance.given():
         return used if used <= 1 and not accepts_zeros(samples[1], standard) else None
-    aggregate = math.sqrt(figures[:, 1].sum(dtype=float) / scale.count) / aggregate_limit(standard, scale)
+    aggregate = math.sqrt(figures[:, 1].sum(dtype=float) / scale.nonzero) / aggregate_limit(standard, scale)
     return (
         max(used, aggregate) if used <= 1 and aggregate <= 1 and not signature(*samples, standard) else None
     )

@@ -46,7 +46,7 @@ class Conditioning:
                     self.secants.add_secants(results_at, 2 * self.distance)
             leeway = Leeway(self.slopes.of(k), self.secants.of(k))
             result = compare_with(leeway)
-            hopeless = result.total >= 32 and result.wrong > result.total / (2 if samples == 2 else 8)
+            hopeless = result.judged >= 32 and result.wrong > result.judged / (2 if samples == 2 else 8)
             if samples == 2 and not hopeless and not (result.passed and result.used < 0.5):
                 continue
             if result.passed or hopeless or (leeway.jumps is None and not 1 < result.worst < 4):

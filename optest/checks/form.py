@@ -55,7 +55,7 @@ def _input_dtypes(problem: Problem) -> list[np.dtype]:
 
 
 def _dtype_finding(problem: Problem, k: int, actual: np.ndarray, expected: np.ndarray) -> Finding | None:
-    """With nothing inferred or declared, a result must be of the right kind, and no coarser than the inputs."""
+    """With nothing inferred or declared, a result must be of the right kind, and as fine as an input."""
     subject, inputs = problem.subject(k), _input_dtypes(problem)
     remedy = f"If that is on purpose, give out_dtype={actual.dtype.name!r}."
     if len({dtype.kind == "c" for dtype in (actual.dtype, expected.dtype)}) > 1:

@@ -163,7 +163,11 @@ class GradientJudge:
                 return self.backward.reference
         self.trusts_reference = False
         own = replace(self.backward.kernel, precision=FLOAT64)
-        return own if self.backward.is_kernel(own) else None
+        if self.backward.is_kernel(own):
+            return own
+        # With a reference at hand, a function is given no dtype that it is not known to take.
+        known = self.backward.wide_kernels if self.backward.has_wide_kernels else ()
+        return next((other for other in known if other.precision == FLOAT64), None)
 
     def __call__(self, results: Values) -> list[Finding]:
         try:
@@ -254,9 +258,23 @@ class GradientJudge:
 
     @cached_property
     def _verified(self) -> list[bool]:
-        if self.first and self.wide_backward is self.backward.reference:
+        if self.first and (self.wide_backward is self.backward.reference or self._follows_inputs(self.first)):
             return self.first._verified
         return [not partial.x.size or self._verify(j, partial) for j, partial in enumerate(self.partials)]
+
+    @np.errstate(all="ignore")
+    def _follows_inputs(self, first: "GradientJudge") -> bool:
+        """Whether a wide backward, verified once, is roughly right here too, and so kept nothing stale."""
+        rays = {j: old.ray.displacement for j, old in enumerate(first.partials) if old.x.size}
+        if not all(first._verified) or any(self._near[j] is None for j in rays):
+            return False
+        ahead, behind = (
+            self.loss.outputs({self.wrt[j]: self.partials[j].x + sign * move for j, move in rays.items()})
+            for sign in (1, -1)
+        )
+        stated = [as_pairs(np.asarray(self._near[j])) * move for j, move in rays.items()]
+        gap = sum(terms.sum() for terms in stated) - self.loss.cotangent @ (ahead - behind) / 2
+        return bool(abs(gap) < 2**-12 * min(filter(None, map(norm, stated)), default=0))
 
     @np.errstate(all="ignore")
     def _verify(self, j: int, partial: Partial) -> bool:
@@ -273,7 +291,7 @@ class GradientJudge:
         if not abs(stated.sum() - measured.sum()) <= allowed or not ray.weights.any():
             return False
         # One wrong element must stand out, unless there is nothing but noise to measure.
-        telling = allowed < size / np.sqrt(max(1, np.count_nonzero(moved))) / 8 or size <= 4 * noise
+        telling = allowed < size / np.sqrt(max(1, int(np.count_nonzero(moved)))) / 8 or size <= 4 * noise
         return bool(telling) or self.wide_backward is self.backward.reference
 
     def _wide_gradient(self, j: int, args: Values, cotangents: Values | None = None) -> np.ndarray:

@@ -153,7 +153,7 @@ class _Trials:
         args = self.problem.args
         for name, lay_out in LAYOUTS.items():
             layouts = {k: lay_out(arg.shape) for k, arg in enumerate(args) if arg is not None}
-            layouts = {k: x for k, x in layouts.items() if differs_from_dense(x, np.shape(args[k]))}
+            layouts = {k: x for k, x in layouts.items() if differs_from_dense(x, np.asarray(args[k]).shape)}
             findings = self._in_layout(name, layouts) if layouts else []
             yield findings or []
             # A refusal may concern one argument only. And arrays that are all transposed alike can pass.
@@ -161,7 +161,7 @@ class _Trials:
             if len(layouts) > 1 and (findings is None or (name == "transposed" and arrays > 1)):
                 for k in list(layouts)[:_ALONE]:
                     yield self._in_layout(name, {k: layouts[k]}) or []
-        if any(np.size(arg) > 1 for arg in args[: self.problem.cotangents]):
+        if any(arg is not None and arg.size > 1 for arg in args[: self.problem.cotangents]):
             yield self._unless_refused("a stride-0 cotangent", self._stride_zero) or []
 
     def _in_layout(self, name: str, layouts: dict[int, Layout]) -> list[Finding] | None:
@@ -184,7 +184,7 @@ class _Trials:
         ]
         args = [*constant, *problem.args[count:]]
         layouts: Sequence[Layout | None] = [
-            broadcast(np.shape(arg)) if k < count else None for k, arg in enumerate(args)
+            broadcast(arg.shape) if k < count and arg is not None else None for k, arg in enumerate(args)
         ]
         wanted, found = Stage(problem).call(args), Stage(problem, layouts).call(args)
         findings = []

@@ -96,6 +96,7 @@ def _first_finding(
             if values.tobytes() not in seen:
                 seen.add(values.tobytes())
                 for finding in judge.value_findings(k, np.ascontiguousarray(values), expected):
-                    where = f"in a case of shape {shape}, in the stretch from index {(start + number) * period:,} of axis {axis}"
+                    first = (start + number) * period
+                    where = f"in a case of shape {shape}, in the stretch from index {first:,} of axis {axis}"
                     return replace(finding, circumstance=where, remedy="An index of 32 bits can do this.")
     return None

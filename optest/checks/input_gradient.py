@@ -83,10 +83,10 @@ class InputGradient:
             # The elements that were not measured must not dilute the errors of those that were.
             floor = scale_of(self.expected, self.standard, leeway).floor
             parts = [None if part is None else part.reshape(-1)[self.judged] for part in leeway[:2]]
-            pair = (array.reshape(-1)[self.judged] for array in (self.stored, self.expected))
-            some = compare(*pair, self.standard, Leeway(parts[0], parts[1], floor))
+            found, wanted = (array.reshape(-1)[self.judged] for array in (self.stored, self.expected))
+            some = compare(found, wanted, self.standard, Leeway(parts[0], parts[1], floor))
             result.aggregate, result.aggregate_limit = some.aggregate, some.aggregate_limit
-            result.signature = some.signature
+            result.signature, result.judged = some.signature, some.judged
         return result
 
     @np.errstate(all="ignore")
@@ -120,7 +120,7 @@ class InputGradient:
 
     def _settle_kinks(self, wide: np.ndarray, other: np.ndarray) -> None:
         suspicion = self._suspicion() + ~np.isfinite(wide).reshape(-1)
-        prober = self.partial.prober(np.count_nonzero(suspicion))
+        prober = self.partial.prober(int(np.count_nonzero(suspicion)))
         # Those that the two sides do not account for come first.
         between = np.clip(self.actual, np.fmin(wide, other), np.fmax(wide, other))
         explained = np.abs(self.actual - between) < np.abs(self.actual - wide) / 16

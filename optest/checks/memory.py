@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..frameworks import Array, Device, Framework
-from ..frameworks.base import filled_bytes
+from ..frameworks.base import aligned_copy
 from ..inputs.layouts import Layout, dense
 from ..numerics.dtypes import same_bits
 
@@ -86,7 +86,8 @@ class Slab:
 
     def load(self, values: np.ndarray, word: int) -> None:
         self.values, self.word = values, word
-        source = self.framework.from_numpy(self._image(values), self.device)
+        self.image = self._image(values)
+        source = self.framework.from_numpy(aligned_copy(self.image), self.device)
         if self.memory is None:
             self.memory = source
         else:
@@ -98,12 +99,12 @@ class Slab:
     def damage(self) -> tuple[np.ndarray | None, bool]:
         """The values, if they have changed, and whether the memory around them has."""
         image = self.framework.to_numpy(self.memory)
-        if same_bits(image, self._image(self.values)):
+        if same_bits(image, self.image):
             return None, False
         values = self.layout.over(image, self.shape, self.dtype, self.start).copy()
         return None if same_bits(values, self.values) else values, not same_bits(image, self._image(values))
 
     def _image(self, values: np.ndarray) -> np.ndarray:
-        image = filled_bytes(self.size, self.word)
+        image = np.full(self.size // 2, self.word, np.uint16).view(_BYTE)
         self.layout.over(image, self.shape, self.dtype, self.start)[...] = values
         return image

@@ -53,7 +53,9 @@ class OutputJudge:
             raise
 
     def require_fair(self) -> None:
-        if any(np.size(e) for e in self.expected) and not any(np.any(bound) for bound in self._binding):
+        if any(e is not None and e.size for e in self.expected) and not any(
+            np.any(bound) for bound in self._binding
+        ):
             raise Unfair("out of domain")
 
     def at(self, args: Values) -> "OutputJudge | None":
@@ -129,7 +131,7 @@ class OutputJudge:
         assert self.problem.wide
         with suppress(Exception):
             pairs = zip(self.problem.wide(args), self.expected, strict=True)
-            return [new if np.shape(new) == np.shape(old) else None for new, old in pairs]
+            return [new if np.asarray(new).shape == np.asarray(old).shape else None for new, old in pairs]
         return [None] * len(self.expected)
 
     @cached_property

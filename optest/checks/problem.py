@@ -30,7 +30,9 @@ class Problem:
     """Of the caller's arrays, which the first call keeps."""
     reference: Routine | None = None
     wide_kernels: Sequence[Routine] = ()
-    """The operator itself in wider types, best first. They may not work."""
+    """The operator itself in wider types, best first. They may not exist."""
+    has_wide_kernels: bool = False
+    """They are known to."""
     contract: Contract = field(default_factory=Contract)
     tolerance: Tolerance = field(default_factory=Tolerance)
     result_names: Sequence[str] = ()

@@ -82,7 +82,7 @@ def load_case(path: str | PathLike[str]) -> Case:
                 raise ValueError(f"its format is {header['format']!r}")
             if header["version"] != VERSION:
                 raise UsageError(
-                    f"{path} has case format {header['version']!r}, and this optest reads {VERSION}: upgrade it."
+                    f"{path} has case format {header['version']!r}, not {VERSION}: upgrade optest."
                 )
             inputs = {
                 entry["name"]: np.frombuffer(archive.read(f"{k}.bin"), as_dtype(entry["dtype"]))

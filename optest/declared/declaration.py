@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..binding import Inputs, parameters_of
+from ..binding import Inputs, name_of, parameters_of
 from ..checks.problem import Problem
 from ..contract import Contract
 from ..errors import UsageError, unknown_name
@@ -16,7 +16,7 @@ from ..explicit.slots import read_arguments
 from ..frameworks import Device, get_framework, places_of
 from ..inputs.space import Space
 from ..inputs.tensor import Tensor
-from ..numerics.dtypes import FLOAT8, as_dtype, is_inexact
+from ..numerics.dtypes import FLOAT8, FLOAT64, as_dtype, is_inexact
 from ..numerics.tolerances import Tolerance
 from ..places import Place, as_place
 from ..records import Record
@@ -28,8 +28,12 @@ _DEFAULTS: dict[str, Any] = {
         ["op", "op_type", "backward", "double_backward", "reference", "inputs", "attrs", "sizes"]
     ),
     **dict.fromkeys(["places", "contract", "out_dtype", "max_ulp", "rtol", "atol"]),
-    **{"framework": "numpy", "reference_framework": "numpy", "dtypes": ["float32"], "order": 1},
-    **{"exhaustive": False, "huge": False},
+    "framework": "numpy",
+    "reference_framework": "numpy",
+    "dtypes": ["float32"],
+    "order": 1,
+    "exhaustive": False,
+    "huge": False,
 }
 
 
@@ -89,6 +93,12 @@ class Declaration:
         return _member(self.cls, name)
 
     @property
+    def name(self) -> str:
+        op = getattr(self["op"], "__func__", self["op"])
+        name = self["op_type"] if op is None else name_of(op)
+        return self.cls.__name__ if name in ("op", "<lambda>") else name
+
+    @property
     def contract(self) -> Contract:
         return self["contract"] or Contract()
 
@@ -102,7 +112,8 @@ class Declaration:
 
         if self["reference"] is None and check == "output":
             raise UsageError(
-                f"{self.cls.__name__} needs a reference: def reference(self, {', '.join(self.space.tensors)})."
+                f"{self.cls.__name__} needs a reference: "
+                f"write def reference(self, {', '.join([*self.space.tensors, *self.space.attrs])})."
             )
         shared = {
             "reference": function("reference"),
@@ -154,7 +165,11 @@ class Declaration:
         call = Arguments(
             Inputs(list(arrays), (None,) * len(arrays)), list(arrays.values()), list(arrays), attrs
         )
-        return subject.problem(call, framework, Device(place.name, place.index), record, seed)
+        problem = subject.problem(call, framework, Device(place.name, place.index), record, seed)
+        problem.has_wide_kernels = FLOAT64 in self.dtypes and all(
+            t.dtype is None or not is_inexact(t.dtype) for t in self.space.tensors.values()
+        )
+        return problem
 
 
 def _member(cls: Any, name: str) -> Any:

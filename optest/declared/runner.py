@@ -49,8 +49,7 @@ class Runner:
     ) -> None:
         self.declaration, self.space, self.place, self.dtype = declaration, declaration.space, place, dtype
         self.test, self.cause = test, None
-        name = declaration["op_type"] if declaration["op"] is None else declaration.subject(test, "grad").name
-        self.record = Record(name, check, place.name, dtype.name)  # type: ignore[arg-type]
+        self.record = Record(declaration.name, check, place.name, dtype.name)  # type: ignore[arg-type]
 
     def require_runnable(self, check: str) -> None:
         if check.endswith("grad") and (reason := self.declaration.no_gradient_reason(self.dtype)):
@@ -144,7 +143,7 @@ class Runner:
                 # Empty and overflowing cases make right code warn.
                 warnings.simplefilter("ignore")
                 problem = self._problem_in_domain(case)
-                problem.redraw = draft and self._redraw(problem, draft)
+                problem.redraw = self._redraw(problem, draft) if draft else None
                 if case.check == "output":
                     findings = check_outputs(problem)
                 else:
@@ -176,7 +175,8 @@ class Runner:
         return redraw
 
     def reduced(self, draft: Draft, check: str, failure: Attempt) -> Outcome:
-        first, failures, nearby = failure.findings[0], {repr(draft): failure}, []
+        first, failures = failure.findings[0], {repr(draft): failure}
+        nearby: list[str] = []
 
         def fails(other: Draft) -> bool | None:
             attempt = self.attempt_draft(other, check)

@@ -31,10 +31,10 @@ def add_tests(cls: Any) -> None:
         for place in declaration.places:
             for dtype in declaration.dtypes:
                 name = f"test_{kind}[{place}-{dtype}]"
-                setattr(cls, name, _test(name, kind, place, dtype))
+                setattr(cls, name, _test(name, declaration.name, kind, place, dtype))
 
 
-def _test(name: str, kind: str, place: Place, dtype: np.dtype) -> Callable[[Any], None]:
+def _test(name: str, operator: str, kind: str, place: Place, dtype: np.dtype) -> Callable[[Any], None]:
     check = "output" if kind == "huge" else kind
 
     @entry_point
@@ -43,7 +43,12 @@ def _test(name: str, kind: str, place: Place, dtype: np.dtype) -> Callable[[Any]
         conclude(runner.record, lambda: _run(kind, runner, self._seed()), self.id())
 
     test.__name__ = name
-    test.optest_tags = {"check": check, "place": place.name, "dtype": dtype.name}  # type: ignore[attr-defined]
+    vars(test)["optest_tags"] = {
+        "operator": operator,
+        "check": check,
+        "place": place.name,
+        "dtype": dtype.name,
+    }
     return test
 
 

@@ -136,9 +136,8 @@ def gradient_findings(
         return findings
     # One cotangent, least of all a constant one, hides faults that random ones show.
     aside = replace(backward, kernel=replace(backward.kernel, record=replace(problem.record, notes=[])))
-    if GradientJudge(problem, aside, wrt)(
-        [convert(x, d) for x, d in zip(values, backward.result_dtypes, strict=True)]
-    ):  # type: ignore[arg-type]
+    as_results = [convert(x, np.dtype(d)) for x, d in zip(values, backward.result_dtypes, strict=True)]
+    if GradientJudge(problem, aside, wrt)(as_results):
         problem.record.note(
             "user_defined_grads are not the forward's derivative, so nothing else was checked."
         )

@@ -83,7 +83,7 @@ class Framework(ABC):
 
     def filled(self, size: int, word: int, device: Device) -> Array:
         """A uint8 array of `size` bytes that repeat a 16-bit `word`."""
-        return self.from_numpy(filled_bytes(size, word), device)
+        return self.from_numpy(aligned_copy(np.broadcast_to(np.uint16(word), size // 2)), device)
 
     def overwrite(self, memory: Array, source: Array) -> None:
         """Copy one uint8 array over another, on the current stream."""
@@ -94,7 +94,7 @@ class Framework(ABC):
         return nullcontext()
 
     def side_stream(self, device: Device, delay: float) -> AbstractContextManager[object] | None:
-        """Make another stream current, and hold it up for `delay` seconds. None where there are no streams."""
+        """Make another stream current, and hold it up for `delay` seconds. None if there are no streams."""
         return None
 
     def intercept_angles(self, change: Callable[[Array], Array]) -> AbstractContextManager[object]:
@@ -106,8 +106,10 @@ class Framework(ABC):
         return None
 
 
-def filled_bytes(size: int, word: int) -> np.ndarray:
-    """Host memory that repeats a 16-bit word, and starts on a cache line."""
-    words = np.full(size // 2 + 32, word, np.uint16).view(np.uint8)
-    start = -words.ctypes.data % 64
-    return words[start : start + size]
+def aligned_copy(memory: np.ndarray) -> np.ndarray:
+    """Host bytes that start on a cache line, as a framework's own do."""
+    spare = np.ndarray(memory.nbytes + 64, np.uint8)
+    start = -spare.__array_interface__["data"][0] % 64
+    copy = spare[start : start + memory.nbytes]
+    copy.view(memory.dtype)[...] = memory
+    return copy

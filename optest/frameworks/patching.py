@@ -1,10 +1,14 @@
 """Stands in for a library's functions while a kernel or a reference runs."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import wraps
 from typing import Any
 
 from .base import Array
+
+_PERIODIC = ("sin", "cos", "tan", "exp", "polar")
 
 
 @contextmanager
@@ -38,5 +42,14 @@ def patched_angles(owners: Sequence[Any], change: Callable[[Array], Array]) -> A
             args = (*args[:position], change(args[position]), *args[position + 1 :])
         return original(*args, **kwargs)
 
-    names = ("sin", "cos", "tan", "exp", "polar")
-    return patched([(owner, name) for owner in owners for name in names if hasattr(owner, name)], stand_in)
+    return patched(
+        [(owner, name) for owner in owners for name in _PERIODIC if hasattr(owner, name)], stand_in
+    )
+
+
+def looked_up_late(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A library's periodic function, in a form that its stand-in reaches. Any other as it is."""
+    name, module = getattr(function, "__name__", ""), sys.modules.get(getattr(function, "__module__", ""))
+    if name not in _PERIODIC or getattr(module, name, None) is not function:
+        return function
+    return wraps(function)(lambda *args, **kwargs: getattr(module, name)(*args, **kwargs))

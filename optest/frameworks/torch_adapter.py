@@ -65,7 +65,8 @@ class Adapter(Framework):
             if not linked:
                 return [None] * len(leaves)
             outputs, seeds = zip(*linked, strict=True)
-            return list(torch.autograd.grad(outputs, leaves, seeds, allow_unused=True, create_graph=nested))
+            root = _Seeded.apply(seeds, *outputs)
+            return list(torch.autograd.grad(root, leaves, allow_unused=True, create_graph=nested))
 
     def wants_grad(self, array: Array) -> bool:
         return array.requires_grad
@@ -111,6 +112,19 @@ class Adapter(Framework):
 
     def on_device(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return torch.no_grad()(partial(function, torch))
+
+
+class _Seeded(torch.autograd.Function):
+    """A scalar whose backward gives the cotangents. Passed directly, they make torch import SymPy."""
+
+    @staticmethod
+    def forward(ctx: Any, cotangents: Sequence[Array], *outputs: Array) -> Array:
+        ctx.cotangents = cotangents
+        return _empty((), device=outputs[0].device)
+
+    @staticmethod
+    def backward(ctx: Any, _: Array) -> tuple[Array, ...]:
+        return None, *ctx.cotangents
 
 
 def _over(memory: Array, dtype: Any, shape: Sequence[int], strides: Sequence[int], start: int) -> Array:

@@ -23,7 +23,8 @@ _SEPARATELY = 3
 
 def planned(space: Space, dtype: np.dtype, seed: int, gradient: bool, finite: bool) -> list[Draft]:
     """Ordinary values come first, so that a plain fault is reported plainly."""
-    rng, drafts, seen = np.random.default_rng(seed), [], set()
+    rng, seen = np.random.default_rng(seed), set()
+    drafts: list[Draft] = []
     for position, draft in enumerate(_drafts(space, dtype, gradient, finite)):
         key = repr((draft.sizes, draft.recipes, draft.attrs, draft.collapsed))
         attrs = {name: sample_attr(rule, rng) for name, rule in space.sampled.items()}

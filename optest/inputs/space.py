@@ -76,7 +76,7 @@ class Space:
         rules = {
             name: self.sizes.get(name, Size())
             for name in self._used
-            if name not in self.attrs or name in self._dims
+            if name not in self.attrs or name in [*self._dims, *self.sizes]
         }
         return {name: rule for name, rule in rules.items() if isinstance(rule, Size | OneOf)}
 
@@ -121,8 +121,8 @@ class Space:
         for k, (name, shape) in enumerate(self.shapes(draft).items()):
             if math.prod(shape) > MAX_ELEMENTS:
                 raise UsageError(
-                    f"The input {name} would have shape {shape}, over the limit of {MAX_ELEMENTS:,} elements. "
-                    "Declare smaller sizes, and huge = True for a case past 2^31 elements."
+                    f"The input {name} would have shape {shape}, over the limit of {MAX_ELEMENTS:,} "
+                    "elements. Declare smaller sizes, and huge = True for a case past 2^31 elements."
                 )
             tensor, rng, known = (
                 self.tensors[name],

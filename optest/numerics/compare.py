@@ -8,7 +8,7 @@ import numpy as np
 
 from .blocks import SAMPLE_SIZE, blocks, norm, quantile, sample
 from .dtypes import FLOAT8, FLOAT32, convert, fits, is_inexact, limits, ulp, unit_roundoff, widen
-from .signatures import crude_rounding, shared_bias
+from .signatures import crude_rounding, lost_small_entries, shared_bias
 from .tolerances import Standard, Tolerance
 
 BLOCK = 1 << 16
@@ -29,7 +29,7 @@ class Scale(NamedTuple):
     """The typical magnitude: errors in smaller elements are measured against it."""
     element_floor: float
     """The same, for the limit on single elements."""
-    count: float
+    nonzero: float
     """The elements that are not zero, over which errors are averaged."""
 
 
@@ -38,6 +38,8 @@ class Comparison:
     """Each figure is an error over its limit, so more than 1 fails."""
 
     total: int
+    judged: int
+    """How many of them have an expected value."""
     wrong: int = 0
     worst: float = 0.0
     aggregate: float = 0.0
@@ -63,7 +65,7 @@ def compare(
     actual: np.ndarray, expected: np.ndarray, standard: Standard, leeway: Leeway | None = None
 ) -> Comparison:
     """Compare two arrays of one shape."""
-    leeway, result = leeway or Leeway(), Comparison(expected.size)
+    leeway, result = leeway or Leeway(), Comparison(expected.size, expected.size)
     if not expected.size:
         return result
     if not is_inexact(standard.storage):
@@ -90,10 +92,13 @@ def compare(
         squares += float(np.vdot(scaled, scaled))
     if not standard.tolerance.given():
         result.aggregate_limit = aggregate_limit(standard, scale)
-        result.aggregate = math.sqrt(squares / scale.count) / result.aggregate_limit
-        if result.passed:
+        result.aggregate = math.sqrt(squares / scale.nonzero) / result.aggregate_limit
+        # A signature needs errors in many elements, so it cannot hide under so small an aggregate.
+        if result.passed and result.aggregate > 2**-8:
             sensitivity = None if leeway.sensitivity is None else sample(leeway.sensitivity)
-            result.signature = signature(sample(actual), sample(expected), standard, sensitivity)
+            result.signature = signature(
+                sample(actual), sample(expected), standard, sensitivity, leeway.least_floor
+            )
     return result
 
 
@@ -114,15 +119,23 @@ def accepts_zeros(expected: np.ndarray, standard: Standard) -> bool:
 
 
 def signature(
-    actual: np.ndarray, expected: np.ndarray, standard: Standard, sensitivity: np.ndarray | None = None
+    actual: np.ndarray,
+    expected: np.ndarray,
+    standard: Standard,
+    sensitivity: np.ndarray | None = None,
+    least_floor: float = 0.0,
 ) -> str:
     found = crude_rounding(actual, expected, standard)
-    return found or (shared_bias(actual, expected, standard, sensitivity) if standard.gradient else "")
+    if found or not standard.gradient:
+        return found
+    return shared_bias(actual, expected, standard, sensitivity) or lost_small_entries(
+        actual, expected, standard, sensitivity, least_floor
+    )
 
 
 def aggregate_limit(standard: Standard, scale: Scale) -> float:
     # The mean of a few errors strays further than the mean of many.
-    return standard.limits.aggregate * (1 + 1 / math.sqrt(scale.count))
+    return standard.limits.aggregate * (1 + 1 / math.sqrt(scale.nonzero))
 
 
 def scale_of(expected: np.ndarray, standard: Standard, leeway: Leeway) -> Scale:
@@ -153,7 +166,7 @@ def sample_scale(
 
 def _gradient_scale(magnitudes: np.ndarray, standard: Standard, least_floor: float) -> Scale:
     # A backward that reuses a rounded output errs in proportion to the large entries, however few they are.
-    count = max(1, np.count_nonzero(magnitudes))
+    count = max(1, int(np.count_nonzero(magnitudes)))
     large = magnitudes[magnitudes > magnitudes.max() * 2**-8]
     floor, element_floor = norm(magnitudes) / math.sqrt(count), norm(large) / math.sqrt(max(1, large.size))
     return Scale(max(floor, least_floor), max(element_floor, least_floor), count)

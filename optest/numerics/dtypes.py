@@ -56,8 +56,17 @@ def convert(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """`array` in `dtype`, rounded once, with no warning of overflow or NaN. It may be `array` itself."""
     if array.dtype == dtype:
         return array
+    if array.dtype == FLOAT16 and dtype in (FLOAT32, FLOAT64) and 2**12 <= array.size <= 2**17:
+        # Four times as fast as NumPy's own conversion.
+        return _every_float16(dtype).take(array.view(np.uint16), mode="wrap")
     with np.errstate(all="ignore"):
         return array.astype(dtype)
+
+
+@cache
+def _every_float16(dtype: np.dtype) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return np.arange(2**16, dtype=np.uint16).view(FLOAT16).astype(dtype)
 
 
 def widen(array: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ _MAP_SHAPE = (48, 96)
 
 @np.errstate(all="ignore")
 def describe_pattern(actual: np.ndarray, expected: np.ndarray, wrong: np.ndarray | None, noise: float) -> str:
-    """`wrong` marks the elements over their limit, if any are; `noise` is the relative error that is honest."""
+    """`wrong` marks the elements over their limit, if any are; `noise` is an honest relative error."""
     if expected.size < 2:
         return ""
     place = "" if wrong is None else _location(wrong)

@@ -1,6 +1,6 @@
 """Measures a gradient from the forward alone, moving one element of every independent part at once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -51,7 +51,7 @@ class Prober:
         return self.structure.sum_by_part(self.cotangent * (slopes.left + slopes.right)) / 2
 
     @np.errstate(all="ignore")
-    def measure(self, columns: Sequence[np.ndarray], floor: float | None = None) -> Bounds:
+    def measure(self, columns: np.ndarray, floor: float | None = None) -> Bounds:
         """A column holds an element of each part, or -1. With `floor`, jumps and poles are looked for too."""
         pieces, noise = [], self.part_noise()
         for column in columns:
@@ -87,12 +87,13 @@ class Prober:
         twice = one_sided_slopes(lambda distance: line(2 * distance), self.base)
         sides = (near.left, twice.left - near.left), (near.right, twice.right - near.right)
         # At a jump or a pole, the first stretch is steeper than the second.
-        steeper = total(sum(np.maximum(0, 0.98 * np.abs(first) - np.abs(second)) for first, second in sides))
+        steeper = sum(total(np.maximum(0, 0.98 * np.abs(first) - np.abs(second))) for first, second in sides)
         singular = steeper > 2 * noise + 1e-3 * total(np.abs(near.left) + np.abs(near.right))
         singular |= total(near.undefined * 1.0) > 0
         singular |= total(self._between_ties(indices, near)) > 2 * noise + unit * 2**-12
         bend = total(near.one_sided * np.abs(sides[1][1] - sides[1][0]))
-        return np.where(singular, np.inf, 3 * bend)
+        truncation = total(np.abs((twice.left + twice.right) / 4 - (near.left + near.right) / 2))
+        return np.where(singular, np.inf, 3 * bend + truncation)
 
     def _between_ties(self, indices: np.ndarray, near: Slopes) -> np.ndarray:
         """Slopes that neither side shows: the middle one of three equal values may be the median."""

@@ -55,3 +55,22 @@ def shared_bias(
                 f"{share:.0%} of its entries are too {direction}, typically by {abs(np.median(errors)):.2%}"
             )
     return ""
+
+
+def lost_small_entries(
+    actual: np.ndarray, expected: np.ndarray, standard: Standard, sensitivity: np.ndarray | None, floor: float
+) -> str:
+    """Say so if most entries are grossly wrong, and together they weigh more than rounding does."""
+    actual, expected = widen(actual), widen(expected)
+    size, error = np.abs(expected), np.abs(actual - expected)
+    judged = (size >= standard.smallest_normal) & np.isfinite(error)
+    gross = judged & (error > size / 2)
+    if sensitivity is not None:
+        gross &= 32 * size >= sensitivity
+    count = np.count_nonzero(gross)
+    if count < max(2 * _WITNESSES, np.count_nonzero(judged) / 2):
+        return ""
+    weight = error[gross].sum() / np.maximum(size[judged], floor).sum()
+    if weight <= 1.5 * standard.limits.aggregate:
+        return ""
+    return f"{count / np.count_nonzero(judged):.0%} of its entries, all small, are out by over half of their size"

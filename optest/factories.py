@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import Unsupported, UsageError
-from ..numerics.dtypes import BFLOAT16, FLOAT8, as_dtype, convert, is_inexact
-from ..op_test import OpTest, Stated, Where
-from ..places import Place, as_place, require_place, selectors
-from ..registry import get_operator
-from .slots import map_arrays
+from .errors import Unsupported, UsageError
+from .explicit.slots import map_arrays
+from .numerics.dtypes import BFLOAT16, FLOAT8, as_dtype, convert, is_inexact
+from .op_test import OpTest, Stated, Where
+from .places import Place, as_place, require_place, selectors
+from .registry import get_operator
 
 Factory = Callable[..., type[OpTest]]
 

@@ -5,19 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from ..binding import Function
-from ..checks.partial import Loss, Partial
-from ..errors import UsageError
-from ..functions import Given, read_inputs
-from ..numerics.dtypes import from_pairs
-from ..numerics.probing import as_columns
-from ..places import Place
-from ..records import Record
-from ..registry import get_operator
-from ..subject import Functions, Registered
-from ..verdicts import entry_point
-from .checks import Names, mean_cotangents
-from .slots import Outputs, read_arguments
+from .binding import Function
+from .checks.partial import Loss, Partial
+from .errors import UsageError
+from .explicit.checks import Names, mean_cotangents
+from .explicit.slots import Outputs, read_arguments
+from .functions import Given, read_inputs
+from .numerics.dtypes import from_pairs
+from .numerics.probing import as_columns
+from .places import Place
+from .records import Record
+from .registry import get_operator
+from .subject import Functions, Registered
+from .verdicts import entry_point
 
 
 @entry_point
@@ -32,7 +32,7 @@ def get_numeric_gradient(
 ) -> np.ndarray:
     """The float64 gradient of the outputs' mean, or of their product with `cotangents`, for one input.
 
-    `op` is a registered operator's name, with `inputs` by slot, or a function, with `inputs` as it takes them.
+    `op` is a function, or a registered operator's name with `inputs` by slot.
     """
     record, chosen = Record("get_numeric_gradient", "output", "cpu", "float64"), None
     if isinstance(op, str):
