@@ -166,11 +166,14 @@ def _backward_weights(geometry: Geometry, source: Descriptor) -> Primitive:
         return Primitive("convolution_backward_weights", *roles, arguments, clear_scratch=is_half)
 
     # Failing the forward's formats, the library's own next choice is a kernel for narrower vectors.
-    primitive = _choose(
-        make, geometry, source, [*_forward_formats(forward, geometry), _images(geometry, "nhwc")]
-    )
-    if is_half and geometry.dilations[0] > 1 and not primitive.inputs[1].blocks:
-        # In nhwc, oneDNN 3.2 and 3.13 step to the wrong rows once the output is over 28 pixels wide.
+    choices = [*_forward_formats(forward, geometry), _images(geometry, "nhwc")]
+    primitive = _choose(make, geometry, source, choices)
+    # Two faults of oneDNN 3.2 and 3.13 in half types, which nchw is free of. In nhwc, it steps to the wrong
+    # rows once the output is over 28 pixels wide. And it pairs a lone output column with a second one, times
+    # zero, whose pixels may lie past the end of the input.
+    misses_rows = geometry.dilations[0] > 1 and not primitive.inputs[1].blocks
+    reads_too_far = geometry.output_shape[3] == 1 and geometry.strides[1] > 1
+    if is_half and (misses_rows or reads_too_far):
         with requiring_support("conv2d", geometry.dtype):
             return make(*_images(geometry, "nchw"))
     return primitive

@@ -92,21 +92,21 @@ def _source(geometry: Geometry, input: OneDNNArray) -> OneDNNArray:
 
     The weights must then be converted to match, so images are flattened where they are much the smaller.
     """
-    descriptor = input.descriptor
-    are_images = 3 <= input.ndim <= 5 and len(geometry.output_shape) == 2
+    images = input.descriptor
+    are_images = 3 <= input.ndim <= 5 and len(geometry.output_shape) == 2 and not images.is_row_major
     heavy_weights = geometry.width > 2 * geometry.rows and geometry.depth * geometry.width > _SMALL_WEIGHTS
-    if (
-        are_images
-        and _one_image_after_another(descriptor)
-        and not descriptor.is_row_major
-        and not heavy_weights
-    ):
+    if are_images and _one_image_after_another(images) and not heavy_weights and not _has_odd_term(images):
         return input
     return input.row_major().reshaped((geometry.rows, geometry.depth))
 
 
 def _one_image_after_another(images: Descriptor) -> bool:
     return images.is_dense and images.strides[0] * images.shape[0] * images.dtype.itemsize == images.nbytes
+
+
+def _has_odd_term(source: Descriptor) -> bool:
+    """Half types are summed in pairs. Given plain weights, oneDNN 3.2 makes NaN of an infinity left over."""
+    return source.dtype != np.float32 and source.nbytes // source.dtype.itemsize // source.shape[0] % 2 == 1
 
 
 def _weights(w: OneDNNArray, source: OneDNNArray) -> OneDNNArray:
@@ -137,7 +137,7 @@ def _formats(source: Descriptor, weights: Descriptor) -> list[tuple[Any, Any]]:
     any_source, any_weights = (any_format(each.shape, each.dtype) for each in (source, weights))
     # Never for images: oneDNN 3.13 accepts weights whose axes are in another order, and sums the wrong pairs.
     plain_matrix = len(weights.shape) == 2 and weights.is_dense and not weights.blocks
-    as_given = plain_matrix and source.shape[0] < _ROWS_THAT_REPAY_BLOCKING
+    as_given = plain_matrix and source.shape[0] < _ROWS_THAT_REPAY_BLOCKING and not _has_odd_term(source)
     return [(source, weights)] * as_given + [(source, any_weights), (any_source, any_weights)]
 
 
