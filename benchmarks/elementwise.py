@@ -74,7 +74,7 @@ def peer_calls(peer: str, case: Case, sets: list[list[torch.Tensor]]) -> list[Ca
     if peer == "eager":
         return [autograd(*tensors) if case.backward else partial(forward, *tensors) for tensors in sets]
     torch.compiler.reset()
-    compiled = torch.compile(backward if case.backward else forward, dynamic=False)
+    compiled = torch.compile(backward if case.backward else forward, dynamic=False, fullgraph=True)
     return [partial(compiled, *tensors) for tensors in sets]
 
 

@@ -10,6 +10,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from optest import Unsupported
+
 
 class CompileError(Exception):
     """NVRTC refused the source. The message holds its log."""
@@ -44,19 +46,39 @@ def compile_source(source: str, arch: str = "sm_90", *, toolkit_headers: bool = 
 
 def cached_cubin(source: str, arch: str = "sm_90", *, toolkit_headers: bool = False) -> Path:
     """The path of the cubin of `source`, which is compiled unless the cache has it."""
-    from cuda.bindings import nvrtc
+    try:
+        from cuda.bindings import nvrtc
 
-    key = repr((source, arch, toolkit_headers, nvrtc.nvrtcVersion()[1:]))
-    path = cache_directory() / f"{hashlib.sha256(key.encode()).hexdigest()}.cubin"
-    if not path.exists():
-        cubin = compile_source(source, arch, toolkit_headers=toolkit_headers)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # Workers may compile the same source at once: a rename shows each of them a whole file or none.
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            draft = Path(scratch, path.name)
-            draft.write_bytes(cubin)
-            draft.replace(path)
+        version = nvrtc.nvrtcVersion()[1:]
+    except (ImportError, RuntimeError) as error:
+        raise Unsupported(
+            f"NVRTC cannot be loaded ({error}). Install optest[cuda13] or optest[cuda12]."
+        ) from None
+    digest = hashlib.sha256(repr((source, arch, toolkit_headers, version)).encode()).hexdigest()
+    path = cache_directory() / f"{digest}.cubin"
+    if os.path.exists(path):
+        return path
+    cubin = compile_source(source, arch, toolkit_headers=toolkit_headers)
+    try:
+        return _write_whole(path, cubin)
+    except OSError:
+        # A container's home is often read-only.
+        return _write_whole(Path(_process_directory().name, path.name), cubin)
+
+
+def _write_whole(path: Path, content: bytes) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Workers may compile the same source at once: a rename shows each of them a whole file or none.
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        draft = Path(scratch, path.name)
+        draft.write_bytes(content)
+        draft.replace(path)
     return path
+
+
+@cache
+def _process_directory() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="optest-kernels-")
 
 
 def load_kernel(source: str, name: str, *, toolkit_headers: bool = False) -> Any:

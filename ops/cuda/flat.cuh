@@ -61,6 +61,8 @@ INLINE void run_packs(char* const* data, const Geometry& geometry, long long fir
       for (int u = 0; u < UNROLL; ++u) packs[u][i] = gather<i.value>(data, geometry, first + u * APART);
     }
   });
+  // Before a long functor the assembler would put off the later loads, to save registers.
+  __syncwarp();
 #pragma unroll
   for (int u = 0; u < UNROLL; ++u) {
     Results<Stored> results;

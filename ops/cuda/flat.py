@@ -2,9 +2,8 @@
 
 from math import prod
 
-from . import source
 from .layout import Layout, Operand, Walk, ceil_divide, dense_strides, divisor_word
-from .source import MIN_RANK, Structure
+from .source import MIN_RANK, THREADS, UNROLL, Structure
 
 _WHOLE, _REPEATED, _GATHERED = range(3)
 _INDEX_LIMIT = 1 << 31
@@ -28,10 +27,9 @@ def flat_walk(layout: Layout) -> Walk | None:
 
 
 def _walk(layout: Layout, structure: Structure, rank: int, indexers: list[int]) -> Walk:
-    threads = source.THREADS
-    full_blocks, rest = divmod(layout.size, threads * layout.pack * source.unroll(layout.dtypes, structure))
-    blocks = full_blocks + ceil_divide(rest, threads)
-    return Walk(structure, rank, blocks, threads, [layout.size, full_blocks, *indexers])
+    full_blocks, rest = divmod(layout.size, THREADS * layout.pack * UNROLL)
+    blocks = full_blocks + ceil_divide(rest, THREADS)
+    return Walk(structure, rank, blocks, THREADS, [layout.size, full_blocks, *indexers])
 
 
 def _is_dense(layout: Layout, operand: Operand) -> bool:

@@ -14,11 +14,16 @@ INLINE unsigned short half_from_float(float value) {
   return bits;
 }
 
-// The form for pairs runs on a faster unit than the form for one value.
 INLINE unsigned short bfloat_from_float(float value) {
+#if __CUDA_ARCH__ >= 800
+  // The form for pairs runs on a faster unit than the form for one value.
   unsigned pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(0.0f), "f"(value));
   return pair;
+#else
+  const unsigned bits = __float_as_uint(value);
+  return value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+#endif
 }
 
 // Within 2^-22: absolutely for x in (0.5, 2), relatively elsewhere.

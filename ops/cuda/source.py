@@ -9,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 THREADS = 128
+UNROLL = 2
+"""Packs for each thread of flat.cuh. One leaves broadcasts short of loads in flight; four gain nothing."""
 PACK_BYTES = 16
 MIN_RANK = 6
 """Geometries have room for this many merged dimensions. A call with more compiles a roomier kernel."""
@@ -81,13 +83,12 @@ template <int operand> using Stored = typename StoredAs<operand>::type;
 {_functor_source(functor)}
 namespace engine {{
 constexpr int INPUTS = {len(functor.inputs)}, OUTPUTS = {len(functor.outputs)}, RANK = {self.rank};
-constexpr int THREADS = {THREADS}, PACK = {pack_length(self.dtypes)};
-constexpr int UNROLL = {unroll(self.dtypes, self.structure)}, AHEAD = {AHEAD};
+constexpr int THREADS = {THREADS}, PACK = {pack_length(self.dtypes)}, UNROLL = {UNROLL};
 constexpr bool {switch};
 {included("packs.cuh")}
 {included(file)}
 }}
-extern "C" __global__ void __launch_bounds__({BOUNDS.get(self.structure, THREADS)})
+extern "C" __global__ void __launch_bounds__({THREADS})
 {self.entry}(char* {", char* ".join(pointers)}, const __grid_constant__ engine::Geometry geometry) {{
   char* const data[] = {{{", ".join(pointers)}}};
   engine::run(data, geometry);
@@ -95,18 +96,9 @@ extern "C" __global__ void __launch_bounds__({BOUNDS.get(self.structure, THREADS
 """
 
 
-BOUNDS: dict = {}
-UNROLL = {Structure.DENSE: 2, Structure.STRIDED: 2}
-AHEAD = 1
-
-
 def pack_length(dtypes: tuple[np.dtype, ...]) -> int:
     """How many elements a thread handles at once."""
     return PACK_BYTES // max(dtype.itemsize for dtype in dtypes)
-
-
-def unroll(dtypes: tuple[np.dtype, ...], structure: Structure) -> int:
-    return UNROLL.get(structure, 1)
 
 
 def working_dtype(dtype: np.dtype) -> np.dtype:

@@ -10,13 +10,14 @@ from functools import cached_property
 from itertools import product
 from math import prod
 
-from . import source
 from .layout import Layout, Operand, ceil_divide
-from .source import working_dtype
+from .source import THREADS, working_dtype
 
 WARP = 32
 RESIDENT_WARPS = 132 * 32
-WAVES = 4
+"""About what an H100 or H200 holds of this kernel."""
+WAVES = 8
+"""Blocks should fill the GPU this many times over, so that little time goes to the last, partial wave."""
 MAX_STEPS = 256
 """This also bounds the terms that one accumulator adds in a row, and so its rounding error."""
 _SECTOR_BYTES = 32
@@ -82,7 +83,7 @@ def _candidates(layout: Layout) -> Iterator[Tile]:
         {min(n, packs) for n in (widest, WARP, 16, 8, 4, 1)}, axes, axes
     ):
         length = ceil_divide(packs, lanes) if row_axis == 0 else layout.sizes[row_axis]
-        rows = _even_share(length, WARP // lanes * source.THREADS // WARP)
+        rows = _even_share(length, WARP // lanes * THREADS // WARP)
         single = Tile(layout, lanes, row_axis, rows, step_axis, 1)
         filling = prod(single.grid) * single.warps // (RESIDENT_WARPS * WAVES)
         limits = (max(filling, 1), max(filling, 16), MAX_STEPS)

@@ -17,8 +17,10 @@ Index = tuple[slice, ...]
 def forward(formula: Formula, frame: Broadcast, inputs: Sequence[np.ndarray]) -> np.ndarray:
     dtype = inputs[0].dtype
     working = np.dtype(np.float32) if dtype.itemsize == 2 else dtype
-    result = np.empty(frame.shape, dtype)
-    target, *operands = (_aligned(frame, array) for array in (result, *inputs))
+    leader = max(inputs, key=np.size)
+    # Like NumPy's own functions, this keeps the memory order of a full-size operand.
+    result = np.empty_like(leader) if leader.shape == frame.shape else np.empty(frame.shape, dtype)
+    target, *operands = _in_memory_order(frame, [result, *inputs])
     for index in _blocks(target.shape):
         target[index] = formula.value(
             *(_part(array, index).astype(working, copy=False) for array in operands)
@@ -38,16 +40,17 @@ def backward(
     widest = np.dtype(np.complex128 if dtype.kind == "c" else np.float64)
     working = np.promote_types(np.float32, dtype) if formula.exact_gradients else widest
     results = {
-        number: np.empty(array.shape, dtype) if array.size == grad_out.size else np.zeros(array.shape, widest)
+        number: np.empty_like(array) if array.size == grad_out.size else np.zeros(array.shape, widest)
         for number, array in enumerate(inputs)
         if wanted[number]
     }
-    operands = [_aligned(frame, array) for array in (grad_out, *inputs)]
+    arrays = _in_memory_order(frame, [grad_out, *inputs, *results.values()])
+    operands, targets = arrays[: 1 + len(inputs)], arrays[1 + len(inputs) :]
     for index in _blocks(operands[0].shape):
         terms = formula.gradients(*(_part(array, index).astype(working, copy=False) for array in operands))
-        for number, result in results.items():
-            part = _part(_aligned(frame, result), index)
-            if result.size == grad_out.size:
+        for number, target in zip(results, targets, strict=True):
+            part = _part(target, index)
+            if target.size == grad_out.size:
                 part[...] = terms[number]
             else:
                 axes = tuple(axis for axis, size in enumerate(part.shape) if size == 1)
@@ -55,9 +58,12 @@ def backward(
     return tuple(results[n].astype(dtype, copy=False) if n in results else None for n in range(len(inputs)))
 
 
-def _aligned(frame: Broadcast, array: np.ndarray) -> np.ndarray:
+def _in_memory_order(frame: Broadcast, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Views with an axis for each of the frame's, in the order in which the first array stores them."""
     # With no axis at all, NumPy would hand back scalars in place of views.
-    return array.reshape(frame.align(array.shape) or (1,))
+    views = [array.reshape(frame.align(array.shape) or (1,)) for array in arrays]
+    order = sorted(range(views[0].ndim), key=lambda axis: -abs(views[0].strides[axis]))
+    return [view.transpose(order) for view in views]
 
 
 def _part(array: np.ndarray, index: Index) -> np.ndarray:

@@ -17,6 +17,16 @@ class Formula(NamedTuple):
     """The gradients only select from grad_out, so float32 is wide enough for them."""
 
 
+def _only(mask: Block, values: Block) -> Block:
+    """`values` where `mask` is set, and 0 elsewhere. `np.where` branches, and is many times slower."""
+    return (values.view(f"i{values.itemsize}") * mask).view(values.dtype)
+
+
+def _select(mask: Block, first: Block, second: Block) -> Block:
+    bits = f"i{first.itemsize}"
+    return (first.view(bits) * mask | second.view(bits) * ~mask).view(first.dtype)
+
+
 def _divide(x: Block, y: Block) -> Block:
     if x.dtype.kind != "i":
         return x / y
@@ -47,8 +57,8 @@ def _power_gradients(grad: Block, x: Block, y: Block) -> Gradients:
 
 
 def _shared(grad: Block, x_loses: Block, y_loses: Block, tie: Block) -> Gradients:
-    share = np.where(tie, grad / 2, grad)
-    return np.where(x_loses, 0, share), np.where(y_loses, 0, share)
+    share = _select(tie, grad / 2, grad)
+    return _only(~x_loses, share), _only(~y_loses, share)
 
 
 def _choice(x_wins: Callable[[Block, Block], Block]) -> Formula:
@@ -59,10 +69,10 @@ def _choice(x_wins: Callable[[Block, Block], Block]) -> Formula:
 
     def gradients(grad: Block, x: Block, y: Block) -> Gradients:
         chosen = takes_x(x, y)
-        return np.where(chosen, grad, 0), np.where(chosen, 0, grad)
+        return _only(chosen, grad), _only(~chosen, grad)
 
     def value(x: Block, y: Block) -> Block:
-        return np.where(takes_x(x, y), x, y)
+        return _select(takes_x(x, y), x, y)
 
     return Formula(value, gradients, True)
 
@@ -83,7 +93,7 @@ FORMULAS = {
     "elementwise_fmax": _choice(np.greater_equal),
     "elementwise_fmin": _choice(np.less_equal),
     "elementwise_heaviside": Formula(
-        _heaviside, lambda grad, x, y: (np.zeros_like(grad), np.where(x == 0, grad, 0)), True
+        _heaviside, lambda grad, x, y: (np.zeros_like(grad), _only(x == 0, grad)), True
     ),
-    "relu": Formula(lambda x: np.maximum(x, 0), lambda grad, x: (np.where(x <= 0, 0, grad),), True),
+    "relu": Formula(lambda x: np.maximum(x, 0), lambda grad, x: (_only(~(x <= 0), grad),), True),
 }

@@ -56,6 +56,8 @@ static void (*thread_body)();
 
 static void __syncthreads() { swapcontext(&fibers[threadIdx.x], &scheduler); }
 
+static void __syncwarp() {}
+
 // All warps of the engine's blocks shuffle together, so a barrier for the block serves.
 template <class T> T __shfl_down_sync(unsigned, T value, unsigned distance) {
   static T offered[1024];

@@ -53,3 +53,14 @@ def test_the_disk_cache_compiles_each_source_once(tmp_path, monkeypatch):
     monkeypatch.delattr(compiler, "compile_source")
     assert compiler.cached_cubin(TINY) == path
     assert path.is_relative_to(tmp_path) and path.read_bytes().startswith(b"\x7fELF")
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("OPTEST_CACHE_DIR", str(tmp_path / "file"))
+    assert compiler.cached_cubin(TINY).read_bytes().startswith(b"\x7fELF")
+
+
+def test_bfloat16_compiles_for_a_card_with_no_instructions_for_it():
+    dense = next(casting.cuda_kernel().instantiations(["float32", "bfloat16"]))
+    assert compiler.compile_source(dense.source(), "sm_75").startswith(b"\x7fELF")

@@ -195,3 +195,15 @@ def test_inference_needs_no_kernel():
         np.ones((2, 3, 4), "float16"), np.ones(3, "float16"), axis=1
     )
     assert spec == ((2, 3, 4), np.float16)
+
+
+@pytest.mark.parametrize("y_shape", [(70, 30, 40), (30, 1), (70, 1, 40)])
+def test_transposed_operands_of_many_blocks(machine, y_shape):
+    rng = np.random.default_rng(0)
+    g, x = rng.integers(-9, 9, (2, 40, 70, 30)).astype(np.float32).transpose(0, 2, 3, 1)
+    y = rng.integers(-9, 9, y_shape).astype(np.float32)
+    assert_array_equal(machine.run(optest_ops.elementwise_mul, x, y), x * y, strict=True)
+    dx, dy = machine.run(optest_ops.elementwise_mul_grad, g, x, y)
+    summed = tuple(axis for axis, size in enumerate((1, *y_shape)[-3:]) if size == 1)
+    assert_array_equal(dx, g * y, strict=True)
+    assert_array_equal(dy, (g * x).sum(summed).reshape(y_shape), strict=True)
