@@ -102,7 +102,7 @@ def cause_of_death(dump_path: Path | None) -> str:
 
 
 def _own_frames(stack: str) -> str:
-    """One thread's stack without pytest's and the harness's frames; nothing for the thread that serves xdist."""
+    """One thread's stack without pytest's and optest's frames; nothing for xdist's own thread."""
     lines = stack.splitlines()
     if "in _thread_receiver" in stack:
         return ""

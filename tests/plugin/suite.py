@@ -19,6 +19,17 @@ def check(operator="scale", kind="output", place="cpu", dtype="float32", **field
 """
 
 
+# Listing devices and kernels loads ml_dtypes, which takes longer than the rest of a worker's start.
+NO_SURVEY = """
+import sys
+from types import SimpleNamespace
+from optest.plugin.report.model import Host
+
+empty = SimpleNamespace(describe_host=lambda options: Host("none"), registered_checks=lambda options: [])
+sys.modules["optest.plugin.survey"] = empty
+"""
+
+
 def strict_json(text):
     def refuse(constant):
         raise AssertionError(f"{constant} is not JSON")
@@ -46,10 +57,12 @@ class Run:
 
 
 class Suite:
-    def __init__(self, path):
+    def __init__(self, path, survey=True):
+        """Tests that start many workers, and read neither header nor gaps, do without the `survey`."""
         self.path = path
+        self.plugins = ["optest.plugin"] if survey else ["optest.plugin", "no_survey"]
         # Without CuPy, a run starts sooner and is the same on every machine.
-        self.write(kit=KIT, cupy="raise ImportError('hidden from this run')")
+        self.write(kit=KIT, no_survey=NO_SURVEY, cupy="raise ImportError('hidden from this run')")
         self.configure("")
 
     def write(self, **modules):
@@ -60,7 +73,7 @@ class Suite:
         (self.path / "pyproject.toml").write_text(f"[{table}]\n{dedent(text)}")
 
     def command(self, *arguments, xdist=True):
-        plugins = ["-p", "optest.plugin", *(["-p", "xdist.plugin"] if xdist else [])]
+        plugins = [f"-p{name}" for name in self.plugins + ["xdist.plugin"] * xdist]
         return [sys.executable, "-m", "pytest", *plugins, "--strict-markers", "--assert=plain", *arguments]
 
     def environment(self, **variables):

@@ -4,6 +4,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+from .suite import Suite
+
 DRIVER = """
     import ctypes
     driver = ctypes.CDLL("libcuda.so.1")
@@ -70,6 +72,11 @@ WHERE = """
             print(SEEN, os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"], file=file)
 """
 BLAME = "This test poisoned the CUDA context: CUDA_ERROR_ILLEGAL_ADDRESS."
+
+
+@pytest.fixture
+def suite(tmp_path):
+    return Suite(tmp_path, survey=False)
 
 
 def test_without_workers_the_run_stops_and_says_what_is_left(suite, fake_driver):

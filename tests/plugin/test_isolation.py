@@ -6,7 +6,6 @@ import pytest
 
 from .suite import Suite
 
-ISOLATE = "--optest-isolate", "--optest-places=cpu"
 DEADLY = """
     import ctypes, os, signal, time, unittest
     import pytest
@@ -61,16 +60,21 @@ DEADLY = """
 """
 
 
+@pytest.fixture
+def suite(tmp_path):
+    return Suite(tmp_path, survey=False)
+
+
 @pytest.fixture(scope="module")
 def deadly(tmp_path_factory):
-    suite = Suite(tmp_path_factory.mktemp("deadly"))
+    suite = Suite(tmp_path_factory.mktemp("deadly"), survey=False)
     suite.write(test_deadly=DEADLY)
     return suite
 
 
 @pytest.fixture(scope="module")
 def run(deadly):
-    return deadly.run(*ISOLATE, "--junitxml=junit.xml")
+    return deadly.run("--optest-isolate", "--junitxml=junit.xml")
 
 
 def test_each_death_fails_its_own_test_and_the_rest_run(run):
@@ -120,7 +124,7 @@ def test_each_crash_counts_once_on_several_workers(suite, mode):
                 os.abort()
     """
     suite.write(test_a=crashing)
-    run = suite.run(*ISOLATE, "-n2", f"--dist={mode}")
+    run = suite.run("--optest-isolate", "-n2", f"--dist={mode}")
     assert "2 failed, 4 passed" in run.last_line
 
 
@@ -136,18 +140,18 @@ def test_a_death_that_the_controller_has_not_yet_seen_does_not_end_the_run(suite
     # While the controller still reads the earlier results, it sends more tests to the dead worker.
     lagging = "import time\ndef pytest_report_from_serializable(): time.sleep(0.02)"
     suite.write(test_a=crashing, conftest=lagging)
-    assert "1 failed, 23 passed" in suite.run(*ISOLATE).last_line
+    assert "1 failed, 23 passed" in suite.run("--optest-isolate").last_line
 
 
 def test_the_default_limit_is_the_option(suite):
     suite.write(test_a="import time\ndef test_sleeps(): time.sleep(600)")
-    run = suite.run(*ISOLATE, "--optest-timeout=0.3")
+    run = suite.run("--optest-isolate", "--optest-timeout=0.3")
     assert "made no progress in 0.3 s" in run.tests["test_sleeps"]["message"]
 
 
 def test_a_crash_on_import_ends_the_run(suite):
     suite.write(test_a="import os\nos.abort()")
-    run = suite.run(*ISOLATE)
+    run = suite.run("--optest-isolate")
     assert run.code == 1
     assert "Code outside any test crashed its worker: Aborted." in run.report["problems"][0]
     assert "test_a.py" in run.report["problems"][0]
@@ -164,6 +168,6 @@ def test_a_replacement_that_finds_other_tests_ends_the_run(suite):
         def test_left(): pass
     """
     suite.write(test_a=edited_meanwhile)
-    run = suite.run(*ISOLATE)
+    run = suite.run("--optest-isolate")
     assert (run.code, run.statuses) == (1, {"test_crash": "failed", "test_left": "not run"})
     assert "collected other tests" in run.report["problems"][0]

@@ -19,7 +19,7 @@ BREAK_OUT = (
 )
 FIELDS = (
     "operator check place dtype library status message loosened note case test failure skip idle host "
-    "device missing version option problem warning gap started"
+    "device missing version option problem warning gap started raised"
 )
 
 
@@ -49,7 +49,7 @@ def report_with(suffix):
         Check(*subject, status, text["skip"], 1, 0.5) for status in ("passed", "skipped", text["status"])
     ]
     tests = [
-        Outcome(text["test"], "failed", text["failure"], checks=[failed, *others]),
+        Outcome(text["test"], "failed", text["failure"], checks=[failed, *others], raised_at=text["raised"]),
         Outcome(text["idle"]),
         Outcome(text["test"], "skipped", text["skip"]),
     ]

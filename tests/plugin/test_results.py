@@ -100,6 +100,7 @@ def test_each_test_has_its_outcome(run):
         "TestTagged::test_subtests": "failed",
     }
     assert run.tests["test_fails_by_itself"]["message"] == "KeyError: 'its own'"
+    assert run.tests["test_fails_by_itself"]["raised_at"].endswith("test_mixed.py:38")
     assert "no_such_library" in run.tests["test_absent.py"]["message"]
 
 

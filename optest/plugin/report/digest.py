@@ -28,6 +28,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def first_line(text: str) -> str:
+    return text.strip().partition("\n")[0]
+
+
 def visible(text: str) -> str:
     """With escapes for the characters that a terminal or browser would obey or hide. Line breaks stay."""
     if text.isprintable():

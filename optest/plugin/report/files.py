@@ -9,7 +9,6 @@ from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
 
 from .model import FORMAT, VERSION, Report, to_json
-from .page import render_page
 
 
 def write_report(report: Report, path: Path) -> None:
@@ -18,6 +17,8 @@ def write_report(report: Report, path: Path) -> None:
         gaps = [subject._asdict() for subject in report.never_tested]
         text = to_json({"format": FORMAT, "version": VERSION, **vars(report), "never_tested": gaps}) + "\n"
     else:
+        from .page import render_page  # It loads NumPy, which a controller otherwise does without.
+
         text = render_page(report)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".optest-{os.getpid()}.partial")

@@ -78,6 +78,8 @@ def _outcome(test_id: str, worker: str | None, reports: Sequence[Any]) -> Outcom
         # Subtests report before their test, so the last word is the test's own, unless one failed.
         if test.status != "failed" and (report.when == "call" or not report.passed):
             test.status, test.message = _status(report), _message(report)
+            if report.failed and (crash := getattr(report.longrepr, "reprcrash", None)):
+                test.raised_at = f"{crash.path}:{crash.lineno}"
     for check in test.checks:
         if check.status == "failed" and test.status != "failed":
             check.status = "xfailed"

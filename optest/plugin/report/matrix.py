@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ...numerics.dtypes import DTYPES
-from .digest import LETTERS, Entry, counted, group, in_order, share
+from .digest import LETTERS, Entry, counted, first_line, group, in_order, share
 from .markup import Markup, tag
 from .model import Check, Outcome, Subject
 
@@ -52,7 +52,9 @@ def build_cells(entries: Iterable[Entry], gaps: Iterable[Subject]) -> list[Cell]
 
 
 def matrix(cells: Sequence[Cell]) -> Markup:
-    dtypes = in_order({cell.dtype for cell in cells}, DTYPES)
+    checked = {cell.dtype for cell in cells if cell.entries}
+    # Columns that hold only gaps go last, where the window may cut them off.
+    dtypes = in_order(checked, DTYPES) + in_order({cell.dtype for cell in cells} - checked, DTYPES)
     names = tag("tr", (tag("th", name, scope="col") for name in ["Operator", "Place", *dtypes]))
     bodies, since_names = [], 0
     for operator, its_cells in group(cells, lambda cell: cell.operator).items():
@@ -61,10 +63,12 @@ def matrix(cells: Sequence[Cell]) -> Markup:
             bodies.append(tag("tbody", names))
             since_names = 0
         places = group(its_cells, lambda cell: cell.where)
+        failed = any(check.status == "failed" for cell in its_cells for _, check in cell.entries)
+        label = [operator, " ", badge("failed")] if failed else operator
         rows: list[Markup] = []
         for where, row in places.items():
             by_dtype = {cell.dtype: cell for cell in row}
-            name = None if rows else tag("th", operator, rowspan=len(places), scope="rowgroup")
+            name = None if rows else tag("th", label, rowspan=len(places), scope="rowgroup")
             shown = (tag("td", _overview(by_dtype[dtype]) if dtype in by_dtype else None) for dtype in dtypes)
             rows.append(tag("tr", name, tag("th", where, scope="row"), shown))
         bodies.append(tag("tbody", rows))
@@ -137,7 +141,7 @@ def _check_row(test: Outcome, check: Check, failure_anchor: str | None) -> Marku
     if check.count > 1:
         remarks.append(f"{counted(check.count, 'check')}.")
     if check.status != "passed":
-        remarks.insert(0, check.message.strip().partition("\n")[0])
+        remarks.insert(0, first_line(check.message))
     name = tag("code", test.id)
     about = [
         tag("a", name, href=f"#{failure_anchor}") if failure_anchor else name,

@@ -100,6 +100,8 @@ class Outcome:
     duration: float = 0.0
     worker: str | None = None
     checks: list[Check] = field(default_factory=list)
+    raised_at: str | None = None
+    """The file and line of a failure."""
 
 
 @dataclass

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from . import digest, picture
-from .digest import Entry, counted, share
+from .digest import Entry, counted, first_line, share
 from .markup import Markup, tag
 from .matrix import badge, build_cells, listing, matrix, meter, tally
 from .model import Check, Outcome, Report, Subject, each_check
@@ -111,12 +111,12 @@ def _hash(source: str) -> str:
 def _failure(test: Outcome, anchor: str, is_open: bool) -> Markup:
     checks = [check for check in test.checks if check.status == "failed" and check.count]
     parts = [_failed_check(check) for check in checks]
-    # The test's message is usually its check's again, behind the exception's name.
-    if not any(
-        check.message.strip().partition("\n")[0] in test.message.partition("\n")[0] for check in checks
-    ):
+    # The test's message is usually its check's again, behind the exception's full name.
+    if not any(first_line(check.message).split(": ", 1)[-1] in first_line(test.message) for check in checks):
         parts.insert(0, tag("pre", test.message))
-    headline = (checks[0].message if checks else test.message).strip().partition("\n")[0]
+    if test.raised_at:
+        parts.append(tag("p", "Raised at ", tag("code", test.raised_at), class_="remark"))
+    headline = first_line(checks[0].message if checks else test.message)
     summary = tag("summary", tag("code", test.id), tag("div", headline, class_="remark"))
     return tag("details", summary, parts, id=anchor, class_="failure", open="" if is_open else None)
 
