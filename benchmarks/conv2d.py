@@ -71,10 +71,15 @@ class Row(NamedTuple):
     def ratio(self) -> float:
         return self.ours / self.peer
 
+    @property
+    def equally_precise(self) -> bool:
+        """False where PyTorch chose a plan that rounds its partial sums, or a Winograd or FFT one."""
+        return self.peer_error <= 3 * self.our_error
+
     def __str__(self) -> str:
         return (
             f"{self.case:<58} {self.ours:9.1f} {self.peer:9.1f} {self.ratio:6.2f}"
-            f" {self.our_error:9.1e} {self.peer_error:9.1e}"
+            f" {self.our_error:9.1e} {self.peer_error:9.1e}{'' if self.equally_precise else ' *'}"
         )
 
 
@@ -184,9 +189,20 @@ def main() -> None:
             for row in measure(layer, options.batch, dtype, layout):
                 print(row, flush=True)
                 rows.append(row)
-    mean, slow = geometric_mean(row.ratio for row in rows), sum(row.ratio > TARGET for row in rows)
-    print(f"\n{len(rows)} rows, geometric mean {mean:.2f}, {slow} over {TARGET}. The worst:")
-    print(max(rows, key=lambda row: row.ratio))
+    summarize(rows)
+
+
+def summarize(rows: list[Row]) -> None:
+    for title, equal in (("Equal precision", True), ("* PyTorch's error is over 3 times ours", False)):
+        if chosen := [row for row in rows if row.equally_precise == equal]:
+            mean, slow = (
+                geometric_mean(row.ratio for row in chosen),
+                sum(row.ratio > TARGET for row in chosen),
+            )
+            print(
+                f"\n{title}: {len(chosen)} rows, geometric mean {mean:.2f}, {slow} over {TARGET}. The worst:"
+            )
+            print(max(chosen, key=lambda row: row.ratio))
 
 
 if __name__ == "__main__":

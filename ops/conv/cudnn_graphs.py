@@ -89,7 +89,10 @@ def engine_plans(problem: Problem, handle: int) -> Iterator[EnginePlan]:
 
 def _unwanted_notes(problem: Problem) -> list[Any]:
     note = cudnn.numerical_note
-    notes = [note.DOWN_CONVERT_INPUTS, note.REDUCED_PRECISION_REDUCTION]
+    notes = [note.DOWN_CONVERT_INPUTS]
+    # Elsewhere the probe decides, because some of the fastest plans have this note and yet sum in float32.
+    if problem.result == "filter" or is_small(problem):
+        notes.append(note.REDUCED_PRECISION_REDUCTION)
     if problem.geometry.dtype == "float32" and not problem.geometry.allow_tf32:
         notes.append(note.TENSOR_CORE)
     if is_small(problem):

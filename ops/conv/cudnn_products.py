@@ -13,6 +13,7 @@ from optest import UsageError
 from .cudnn_graphs import Plan
 from .cudnn_tuning import choose_plan
 from .geometry import Array, Geometry
+from .kernel import Shortcut
 from .problem import Problem, evenly_padded
 
 _ALIGNMENT = 16
@@ -48,30 +49,59 @@ class CudnnProducts:
             result = cupy.ndarray(filter.shape, geometry.dtype)
         return _compute(("filter", geometry, channels_last), input, _dense(grad_out), result)
 
+    def shortcut(self, geometry: Geometry, input: Array, filter: Array) -> Shortcut | None:
+        """`output` with its decisions made, for arrays with these shapes, strides and dtypes.
+
+        There is none where arrays must be copied, and it returns None for arrays that it cannot take.
+        """
+        channels_last = _is_channels_last(geometry, filter)
+        state = device_state(device := input.data.device_id)
+        plan = state.plans.get(("output", geometry, channels_last))
+        if not (plan and input._c_contiguous and (channels_last or filter._c_contiguous)):
+            return None
+        shape, dtype = geometry.stored(geometry.output_shape), geometry.dtype
+        new_array, current_device, launch = cupy.ndarray, cupy.cuda.runtime.getDevice, state.launch
+
+        def output(input: Array, filter: Array) -> Array:
+            first, second = input.data, filter.data
+            if (first.ptr | second.ptr) % _ALIGNMENT:
+                return None
+            if not first.device_id == second.device_id == current_device() == device:
+                return None
+            result = new_array(shape, dtype)
+            launch(plan, first.ptr, second.ptr, result.data.ptr)
+            return result
+
+        return output
+
 
 class DeviceState:
-    """One device's handle and plans. Neither may be used by two threads at once, hence the lock."""
+    """One device's handle and plans. They run for one thread at a time, hence the lock."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.handle = cudnn.create_handle()
         self.plans: OrderedDict[_Fields, Plan] = OrderedDict()
 
-    def run(self, problem: _Fields, first: int, second: int, result: int) -> None:
+    def launch(self, plan: Plan, first: int, second: int, result: int) -> None:
+        stream = get_current_stream().ptr
         with self.lock:
-            cudnn.set_stream(self.handle, get_current_stream().ptr)
-            plan = self.plans.get(problem) or self._add_plan(Problem(*problem))
+            if stream != self.handle.stream:
+                cudnn.set_stream(self.handle, stream)
             plan.run(self.handle.backend_handle, first, second, result)
 
-    def _add_plan(self, problem: Problem) -> Plan:
+    def add_plan(self, problem: Problem) -> Plan:
         if get_current_stream().is_capturing():
             raise UsageError(
                 f"A convolution cannot choose its cuDNN plan while a CUDA graph is captured: {problem}. "
                 "Make the same call once before the capture."
             )
-        plan = self.plans[problem] = choose_plan(problem, self.handle.backend_handle)
-        if len(self.plans) > _PLANS_KEPT:
-            self.plans.popitem(last=False)
+        with self.lock:
+            cudnn.set_stream(self.handle, get_current_stream().ptr)
+            plan = self.plans.get(problem) or choose_plan(problem, self.handle.backend_handle)
+            self.plans[problem] = plan
+            if len(self.plans) > _PLANS_KEPT:
+                self.plans.popitem(last=False)
         return plan
 
 
@@ -82,8 +112,9 @@ def device_state(device: int) -> DeviceState:
 
 
 def _compute(problem: _Fields, first: Array, second: Array, result: Array) -> Array:
-    memory = result.data
-    device_state(memory.device_id).run(problem, first.data.ptr, second.data.ptr, memory.ptr)
+    state = device_state(result.data.device_id)
+    plan = state.plans.get(problem) or state.add_plan(Problem(*problem))
+    state.launch(plan, first.data.ptr, second.data.ptr, result.data.ptr)
     return result
 
 

@@ -12,13 +12,37 @@ import numpy as np
 from optest import UsageError, get_operator
 
 from .geometry import Array, Geometry, attrs_key, conv_geometry
-from .kernel import ConvKernel
+from .kernel import ConvKernel, Shortcut
 from .registration import KERNELS
 
 _NAMES = ("input", "filter", "grad_out", "grad_grads[0]", "grad_grads[1]")
 _HOST = -1
 _CALLS_KEPT = 4096
 CHECKED_CALLS: dict[tuple[Any, ...], tuple[ConvKernel, Geometry]] = {}
+SHORTCUTS: dict[tuple[Any, ...], Shortcut | None] = {}
+
+
+def forward(op_type: str, input: Array, filter: Array, attrs: dict[str, Any]) -> Array:
+    try:
+        key = (
+            op_type, attrs_key(attrs),
+            type(input), input.shape, input.strides, input.dtype,
+            type(filter), filter.shape, filter.strides, filter.dtype,
+        )  # fmt: skip
+        shortcut = SHORTCUTS.get(key)
+    except (AttributeError, TypeError):
+        # These are not arrays, as `dispatch` will say.
+        shortcut = None
+    if shortcut and (result := shortcut(input, filter)) is not None:
+        return result
+    if len(SHORTCUTS) >= _CALLS_KEPT:
+        SHORTCUTS.clear()
+    result, SHORTCUTS[key] = dispatch(op_type, _output_and_shortcut, attrs, (input, filter))
+    return result
+
+
+def _output_and_shortcut(kernel: ConvKernel, *call: Any) -> tuple[Array, Shortcut | None]:
+    return kernel.output(*call), kernel.shortcut(*call)
 
 
 def dispatch(

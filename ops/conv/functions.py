@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .dispatch import dispatch
+from .dispatch import dispatch, forward
 from .geometry import Array
 from .kernel import ConvKernel, check_pair
 
@@ -14,7 +14,7 @@ def conv2d(input: Array, filter: Array, **attrs: Any) -> Array:
     The attributes are strides, paddings, padding_algorithm, dilations, groups, data_format,
     exhaustive_search, fuse_relu_before_depthwise_conv, allow_tf32 and use_cudnn.
     """
-    return dispatch("conv2d", ConvKernel.output, attrs, (input, filter))
+    return forward("conv2d", input, filter, attrs)
 
 
 def conv2d_grad(
@@ -36,7 +36,7 @@ def conv2d_double_grad(
 
 def depthwise_conv2d(input: Array, filter: Array, **attrs: Any) -> Array:
     """`conv2d` under the name for the case where `groups` is the number of input channels."""
-    return dispatch("depthwise_conv2d", ConvKernel.output, attrs, (input, filter))
+    return forward("depthwise_conv2d", input, filter, attrs)
 
 
 def depthwise_conv2d_grad(

@@ -10,6 +10,8 @@ from optest import UsageError
 
 from .geometry import Array, Geometry, check_like, conv_geometry
 
+Shortcut = Callable[[Array, Array], Array | None]
+
 
 class Products(Protocol):
     """What a back end computes. It is given only geometries that are not empty."""
@@ -23,6 +25,9 @@ class Products(Protocol):
 
     def filter_grad(self, geometry: Geometry, grad_out: Array, input: Array, filter: Array) -> Array:
         """Only the layout of `filter` matters."""
+
+    def shortcut(self, geometry: Geometry, input: Array, filter: Array) -> Shortcut | None:
+        """A quicker `output` for later arrays like these, which it has just had."""
 
 
 class ConvKernel:
@@ -58,6 +63,11 @@ class ConvKernel:
 
     def output(self, geometry: Geometry, input: Array, filter: Array) -> Array:
         return self._output(geometry, self._gated(geometry, input, input), filter)
+
+    def shortcut(self, geometry: Geometry, input: Array, filter: Array) -> Shortcut | None:
+        if geometry.is_empty or geometry.fuse_relu:
+            return None
+        return self.backend.shortcut(geometry, input, filter)
 
     def grads(
         self, geometry: Geometry, input: Array, filter: Array, grad_out: Array, needs_grad: Sequence[bool]

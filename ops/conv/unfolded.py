@@ -44,6 +44,9 @@ class Unfolded:
             total += (self._grad_matrices(geometry, grad_out[images]) @ columns).sum(0).reshape(total.shape)
         return total.astype(geometry.dtype, copy=False)
 
+    def shortcut(self, geometry: Geometry, input: Array, filter: Array) -> None:
+        return None
+
     def _filter_matrices(self, geometry: Geometry, filter: Array) -> Array:
         """[group, output channel, window element]"""
         wide = filter.astype(_accumulator(geometry), order="C")

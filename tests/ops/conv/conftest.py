@@ -19,4 +19,5 @@ def plans(cupy, monkeypatch):
 
     state = device_state(cupy.cuda.Device().id)
     monkeypatch.setattr(state, "plans", type(state.plans)())
+    monkeypatch.setattr("optest_ops.conv.dispatch.SHORTCUTS", {})
     return state.plans

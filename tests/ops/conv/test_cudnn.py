@@ -123,6 +123,22 @@ def test_a_channels_last_filter(cupy, on_gpu, data_format, offset):
     assert results[2].strides == (moved if data_format == "NHWC" else w).strides
 
 
+@pytest.mark.parametrize("attrs", [{}, {"paddings": [0, 1, 1, 0]}, {"fuse_relu_before_depthwise_conv": True}])
+@pytest.mark.parametrize("data_format", LAYOUTS)
+def test_repeated_calls_with_other_values_and_layouts(cupy, on_gpu, plans, data_format, attrs):
+    def misaligned(array):
+        moved = cupy.empty(array.size + 1, array.dtype)[1:].reshape(array.shape)
+        moved[...] = array
+        return moved
+
+    attrs = {**attrs, "data_format": data_format}
+    for seed, change in enumerate([cupy.copy, misaligned, cupy.asfortranarray] * 2):
+        _, x, w = on_gpu(*SMALL, dtype="float16", seed=seed, **attrs)
+        expected = reference.conv2d(x.get(), w.get(), **attrs)
+        for arrays in [(change(x), w), (x, change(w)), (x, w)]:
+            optest.assert_close(optest_ops.conv2d(*arrays, **attrs).get(), expected)
+
+
 def test_exhaustive_search_times_the_plans_once(on_gpu, plans, monkeypatch):
     from optest_ops.conv.probe import Probe
 

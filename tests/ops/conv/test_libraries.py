@@ -18,7 +18,7 @@ from . import test_conv2d
 
 class DeviceArray:
     def __init__(self, dtype, device=0):
-        self.shape, self.dtype = (1, 1, 3, 3), optest.as_dtype(dtype)
+        self.shape, self.strides, self.dtype = (1, 1, 3, 3), (), optest.as_dtype(dtype)
         self.data = SimpleNamespace(device_id=device)
 
 
@@ -35,9 +35,8 @@ def load_cudnn(monkeypatch):
     monkeypatch.setattr(dispatch, "CHECKED_CALLS", {})
     for (_, library), kernel in registration.KERNELS.items():
         if library:
-            monkeypatch.setitem(
-                vars(kernel), "backend", SimpleNamespace(output=lambda *_, name=library: name)
-            )
+            backend = SimpleNamespace(output=lambda *_, name=library: name, shortcut=lambda *_: None)
+            monkeypatch.setitem(vars(kernel), "backend", backend)
 
     def load(number):
         monkeypatch.setitem(sys.modules, "cudnn", number and SimpleNamespace(backend_version=lambda: number))
