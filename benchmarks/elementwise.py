@@ -7,6 +7,7 @@ unless a case says otherwise. A dash stands for a peer that lacks the operation.
 """
 
 import argparse
+import sys
 from collections.abc import Callable
 from functools import partial
 from math import prod
@@ -57,8 +58,10 @@ def our_calls(case: Case, sets: list[list[torch.Tensor]]) -> list[Call]:
 
 
 def peer_calls(peer: str, case: Case, sets: list[list[torch.Tensor]]) -> list[Call]:
+    in_torch = case.in_torch
+
     def forward(*tensors: torch.Tensor) -> Any:
-        return case.formula(torch, *tensors)
+        return in_torch(*tensors)
 
     def backward(grad_out: torch.Tensor, *tensors: torch.Tensor) -> Any:
         return torch.func.vjp(forward, *tensors)[1](grad_out)
@@ -68,9 +71,7 @@ def peer_calls(peer: str, case: Case, sets: list[list[torch.Tensor]]) -> list[Ca
         return partial(torch.autograd.grad, forward(*leaves), leaves, grad_out, retain_graph=True)
 
     if peer == "cupy":
-        if case.backward:
-            raise NotImplementedError("CuPy has no gradients.")
-        return [partial(case.formula, cupy, *map(shared_with_cupy, tensors)) for tensors in sets]
+        return [partial(case.in_cupy, *map(shared_with_cupy, tensors)) for tensors in sets]
     if peer == "eager":
         return [autograd(*tensors) if case.backward else partial(forward, *tensors) for tensors in sets]
     torch.compiler.reset()
@@ -79,9 +80,12 @@ def peer_calls(peer: str, case: Case, sets: list[list[torch.Tensor]]) -> list[Ca
 
 
 def peer_time(peer: str, case: Case, sets: list[list[torch.Tensor]]) -> float | None:
+    if peer == "cupy" and case.backward:
+        return None
     try:
         return device_microseconds(peer_calls(peer, case, sets), repeats=3)
-    except (RuntimeError, TypeError, ValueError):
+    except (RuntimeError, TypeError, ValueError) as error:
+        print(f"{peer} cannot run {case.name}: {str(error).splitlines()[0]}", file=sys.stderr)
         return None
 
 
@@ -109,7 +113,7 @@ def header(*cells: str) -> None:
 
 def against_floor(chosen: list[Case], peers: list[str]) -> None:
     bandwidth = copy_bytes_per_microsecond()
-    print(f"{card()}, copy bandwidth {bandwidth / 1e6:.2f} TB/s. Times are in microseconds.")
+    print(f"\nThe copy bandwidth is {bandwidth / 1e6:.2f} TB/s.")
     header("Case", "floor", "optest", *peers, "over floor", "over fastest peer", "target")
     for case in chosen:
         sets = input_sets(case)
@@ -137,17 +141,16 @@ def half_against_single() -> None:
 def host_cost() -> None:
     tensors = [tensor(Input(shape)) for shape in ((4, 8), (8,))]
     x, y = map(shared_with_cupy, tensors)
+    ours = {
+        "fmax": lambda: optest_ops.elementwise_fmax(x, x),
+        "fmax_grad, broadcast": lambda: optest_ops.elementwise_fmax_grad(x, x, y),
+        "two outputs": lambda: FUSED(x, y, y),
+        "cast": lambda: optest_ops.cast(x, "bfloat16"),
+    }
+    peers = {"cupy.fmax": lambda: cupy.fmax(x, x), "torch.fmax": lambda: torch.fmax(*tensors)}
     header("Tiny call", "host", "target")
-    for name, call, target in (
-        ("fmax", lambda: optest_ops.elementwise_fmax(x, x), HOST_TARGET),
-        ("fmax_grad, broadcast", lambda: optest_ops.elementwise_fmax_grad(x, x, y), HOST_TARGET),
-        ("two outputs", lambda: FUSED(x, y, y), HOST_TARGET),
-        ("cast", lambda: optest_ops.cast(x, "bfloat16"), HOST_TARGET),
-        ("cupy.fmax", lambda: cupy.fmax(x, x), None),
-        ("torch.fmax", lambda: torch.fmax(*tensors), None),
-    ):
-        cost = host_microseconds(call)
-        row(name, cost, verdict(cost <= HOST_TARGET, target))
+    for name, cost in host_microseconds(ours | peers).items():
+        row(name, cost, verdict(cost <= HOST_TARGET, HOST_TARGET if name in ours else None))
 
 
 def main() -> None:
@@ -156,10 +159,11 @@ def main() -> None:
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     options = parser.parse_args()
     torch.manual_seed(0)
-    against_floor([case for case in cases() if options.match in case.name], options.peers)
+    print(f"{card()}. Times are in microseconds.")
     if not options.match:
-        half_against_single()
         host_cost()
+        half_against_single()
+    against_floor([case for case in cases() if options.match in case.name], options.peers)
 
 
 if __name__ == "__main__":

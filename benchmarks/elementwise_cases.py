@@ -1,7 +1,11 @@
 """What benchmarks/elementwise.py times, and the target of each case as a multiple of its floor."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
+
+import cupy
+import torch
 
 import optest_ops
 
@@ -55,8 +59,9 @@ class Case(NamedTuple):
     name: str
     inputs: list[Input]
     ours: Callable[..., Any]
-    formula: Callable[..., Any]
-    """`formula(library, *inputs)` is the forward in torch or CuPy."""
+    in_torch: Callable[..., Any]
+    in_cupy: Callable[..., Any]
+    """These two are the forward, even in the case of a backward."""
     target: float | None = None
     backward: bool = False
     """`ours` takes a cotangent before the inputs."""
@@ -65,23 +70,25 @@ class Case(NamedTuple):
 def operator(
     name: str, label: str, *inputs: Input, target: float | None = None, backward: bool = False
 ) -> Case:
-    def formula(library: Any, *arrays: Any) -> Any:
-        if name == "relu":
-            return library.relu(*arrays) if library.__name__ == "torch" else library.maximum(*arrays, 0)
-        return getattr(library, PEER_NAMES[name][library.__name__ == "cupy"])(*arrays)
-
+    if name == "relu":
+        peers = torch.relu, lambda x: cupy.maximum(x, 0)
+    else:
+        peers = getattr(torch, PEER_NAMES[name][0]), getattr(cupy, PEER_NAMES[name][1])
     suffix = "_grad" * backward
     ours = getattr(optest_ops, ("relu" if name == "relu" else f"elementwise_{name}") + suffix)
     operands = [inputs[0]._replace(positive=name == "pow"), *inputs[1:]]
-    return Case(f"{name}{suffix} {label}".strip(), operands, ours, formula, target, backward)
+    return Case(f"{name}{suffix} {label}".strip(), operands, ours, *peers, target, backward)
 
 
 def cast(source: str, dtype: str, target: float | None = None) -> Case:
-    def formula(library: Any, x: Any) -> Any:
-        return x.to(getattr(library, dtype)) if library.__name__ == "torch" else x.astype(dtype)
+    torch_dtype = getattr(torch, dtype)
+    peers = lambda x: x.to(torch_dtype), lambda x: x.astype(dtype)
+    ours = partial(optest_ops.cast, out_dtype=dtype)
+    return Case(f"cast {source} to {dtype}", [Input(LARGE, source)], ours, *peers, target)
 
-    name = f"cast {source} to {dtype}"
-    return Case(name, [Input(LARGE, source)], lambda x: optest_ops.cast(x, dtype), formula, target)
+
+def unfused(x: Any, y: Any, z: Any) -> tuple[Any, Any]:
+    return x + y * z, x / z
 
 
 def cases() -> Iterator[Case]:
@@ -98,7 +105,7 @@ def cases() -> Iterator[Case]:
             limit = target if label in BROADCASTS else None
             yield operator("fmax", f"broadcast {label}", *map(Input, shapes), target=limit, backward=backward)
     inputs = [large, Input((25, 40)), Input((1000, 1, 1))]
-    yield Case("two outputs, broadcast", inputs, FUSED, lambda _, x, y, z: (x + y * z, x / z), 1.1)
+    yield Case("two outputs, broadcast", inputs, FUSED, unfused, unfused, 1.1)
     yield cast("float16", "bfloat16", 1.15)
     yield cast("int8", "float16", 1.15)
     yield cast("float32", "float8_e4m3fn")

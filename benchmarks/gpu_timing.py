@@ -1,8 +1,9 @@
 """Times GPU work with events, and measures the copy bandwidth that gives memory-bound kernels their floor."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from itertools import product
 from statistics import median
 from typing import Any
 
@@ -41,16 +42,18 @@ def device_microseconds(calls: Sequence[Callable[[], object]], batch: int = 10, 
     return median(times[2:])
 
 
-def host_microseconds(call: Callable[[], object], batch: int = 300, repeats: int = 9) -> float:
-    """The median time that the host spends on one call."""
-    times = []
-    for _ in range(repeats):
+def host_microseconds(
+    calls: Mapping[str, Callable[[], object]], batch: int = 200, rounds: int = 75
+) -> dict[str, float]:
+    """The median time that the host spends on each call. They take turns, so that noise falls on all alike."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _, (name, call) in product(range(rounds), calls.items()):
         cupy.cuda.runtime.deviceSynchronize()
         began = time.perf_counter()
         for _ in range(batch):
             call()
-        times.append((time.perf_counter() - began) * 1e6 / batch)
-    return median(times)
+        times[name].append((time.perf_counter() - began) * 1e6 / batch)
+    return {name: median(samples) for name, samples in times.items()}
 
 
 def copy_bytes_per_microsecond(nbytes: int = 1 << 30) -> float:

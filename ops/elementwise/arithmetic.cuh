@@ -83,8 +83,10 @@ template <class Float> INLINE Float power_of_sign(Float x, Float y) {
 
 // Integer powers wrap. A negative one truncates to 0, unless x is 1 or -1.
 template <class T> INLINE T power(T x, T y) {
-  if constexpr (is_float<T>) {
+  if constexpr (is_half<In<0>>) {
     return power_of_size(x, y) * power_of_sign(x, y);
+  } else if constexpr (is_float<T>) {
+    return pow(x, y);
   } else {
     if (y < 0) return x == 1 || x == -1 ? (y & 1 ? x : 1) : 0;
     unsigned long long result = 1, square = x;
