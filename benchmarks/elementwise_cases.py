@@ -5,9 +5,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import cupy
-import torch
-
 import optest_ops
+import torch
 
 Shape = tuple[int, ...]
 SHAPES = [(1000, 130, 17), (1000, 100, 10, 10), (1000, 100, 200), (100, 1000, 25, 40)]

@@ -45,7 +45,7 @@ def device_microseconds(calls: Sequence[Callable[[], object]], batch: int = 10, 
 def host_microseconds(
     calls: Mapping[str, Callable[[], object]], batch: int = 200, rounds: int = 75
 ) -> dict[str, float]:
-    """The median time that the host spends on each call. They take turns, so that noise falls on all alike."""
+    """The median time that the host spends on each call. They take turns, so noise falls on all alike."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _, (name, call) in product(range(rounds), calls.items()):
         cupy.cuda.runtime.deviceSynchronize()

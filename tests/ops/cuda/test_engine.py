@@ -172,6 +172,15 @@ def test_half_sums_accumulate_in_float32(engine_machine):
     assert_array_equal(engine_machine.run(SUMS, ones, ones, ones[0])[1], 10_000)
 
 
+def test_sums_in_other_dtypes(engine_machine):
+    kernel = ElementwiseKernel("tally", ["x", "like"], ["x > 2", "x > 0", "x / 64"], sum_to=["like"] * 3)
+    x = whole_numbers(np.random.default_rng(10), (3000, 3), "float32").clip(max=[1, 2, 3]).astype("float32")
+    dtypes = ["bool", "int16", ml_dtypes.float8_e5m2]
+    results = engine_machine.run(kernel, x, x[0], out_dtypes=dtypes)
+    for result, terms, dtype in zip(results, (x > 2, x > 0, x / 64), dtypes, strict=True):
+        assert_array_equal(result, terms.sum(0).astype(dtype), strict=True)
+
+
 def test_sums_are_the_same_on_every_run(gpu):
     rng = np.random.default_rng(9)
     g, y = gpu.put(rng.standard_normal((4001, 300), "float32")), gpu.put(np.ones(300, "float32"))
