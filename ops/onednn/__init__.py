@@ -1,8 +1,9 @@
 """The place onednn: fc, conv2d and relu on arrays in oneDNN's own memory formats."""
 
+from functools import partial
 from importlib import import_module
 
-from optest import register_framework, register_kernel, register_library, register_place
+from optest import Contract, register_framework, register_kernel, register_library, register_place
 
 from .activation import relu, relu_grad
 from .adapter import Adapter
@@ -36,17 +37,15 @@ register_place(
 )
 register_library("oneDNN", place="onednn", version=version)
 
-for _op_type, _forward, _backward in (
-    ("fc", fc, fc_grad),
-    ("conv2d", conv2d, conv2d_grad),
-    ("depthwise_conv2d", conv2d, conv2d_grad),
-    ("relu", relu, lambda grad_out, x: (relu_grad(grad_out, x),)),
-):
-    register_kernel(
-        _op_type,
-        place="onednn",
-        library="oneDNN",
-        dtypes=["float32", "bfloat16", "float16"],
-        forward=_forward,
-        backward=_backward,
+_add_kernel = partial(register_kernel, place="onednn", library="oneDNN")
+_HALVES = ["bfloat16", "float16"]
+_add_kernel("fc", dtypes=["float32", *_HALVES], forward=fc, backward=fc_grad)
+_add_kernel(
+    "relu", dtypes=["float32", *_HALVES], forward=relu, backward=lambda grad_out, x: (relu_grad(grad_out, x),)
+)
+for _op_type in ("conv2d", "depthwise_conv2d"):
+    _add_kernel(_op_type, dtypes=["float32"], forward=conv2d, backward=conv2d_grad)
+    # An odd channel is paired with the next element in memory, times zero, so a NaN can spread by a pixel.
+    _add_kernel(
+        _op_type, dtypes=_HALVES, forward=conv2d, backward=conv2d_grad, contract=Contract(finite=True)
     )

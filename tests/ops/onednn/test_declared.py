@@ -120,7 +120,7 @@ class TestBlockedConv2D(OpTest):
     inputs = {"x": Tensor("n", "c", "h", "w"), "filter": Tensor("o", "c", "k", "k")}
     sizes = {**TestBlockedRelu.sizes, "o": Size(0, 40), "k": Size(1, 3), "h": Size(3, 8), "w": Size(3, 8)}
     attrs = {"format": FORMATS, "strides": OneOf([1, 1], [2, 2])}
-    dtypes = DTYPES
+    dtypes = ["float32"]
 
     @staticmethod
     def op(x, filter, format, strides):
@@ -132,3 +132,10 @@ class TestBlockedConv2D(OpTest):
 
     def reference(self, x, filter, format, strides):
         return conv2d(x, filter, strides)
+
+
+class TestBlockedConv2DOfChannelPairs(TestBlockedConv2D):
+    """With an odd channel, which TestConv2D covers, bfloat16 takes finite values only."""
+
+    sizes = {**TestBlockedConv2D.sizes, "c": Size(0, 40, multiple_of=2)}
+    dtypes = ["bfloat16"]
