@@ -63,7 +63,10 @@ def on_gpu(dtype):
 
         arrays = cupy.from_dlpack(actual), cupy.from_dlpack(expected)
         times |= fastest({"optest on CuPy arrays": lambda: optest.assert_close(*arrays)})
-    figures = (f"{name} {spent * 1e3:.2f} ms" + (f" and {extra[name]:.0f} MB" if name in extra else "") for name, spent in times.items())
+    figures = (
+        f"{name} {spent * 1e3:.2f} ms" + (f" and {extra[name]:.0f} MB" if name in extra else "")
+        for name, spent in times.items()
+    )
     print(f"100M {dtype} on {torch.cuda.get_device_name()}: {', '.join(figures)}")
 
 

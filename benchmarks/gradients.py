@@ -76,7 +76,9 @@ def rms_norm_backward(grad, x, w):
 def runs_with_forward_only(name, forward, backward, *shapes):
     inputs = tuple(rng.normal(size=shape).astype(ml_dtypes.bfloat16) for shape in shapes)
     started = time.perf_counter()
-    record = optest.check_grad(in_bfloat16(forward), inputs, backward=in_bfloat16(backward), reference=forward)
+    record = optest.check_grad(
+        in_bfloat16(forward), inputs, backward=in_bfloat16(backward), reference=forward
+    )
     one_by_one = 2 * sum(x.size for x in inputs)
     limits = [note for note in record.notes if not note.startswith("Not fenced")]
     print(
@@ -87,8 +89,12 @@ def runs_with_forward_only(name, forward, backward, *shapes):
 
 if __name__ == "__main__":
     print(f"torch {torch.__version__}, {torch.get_num_threads()} thread(s)")
-    beside_gradcheck("conv2d 2x8x16x16", lambda x, w: functional.conv2d(x, w, padding=1), (2, 8, 16, 16), (8, 8, 3, 3))
-    beside_gradcheck("layer norm 16x256", lambda x, w, b: functional.layer_norm(x, (256,), w, b), (16, 256), 256, 256)
+    beside_gradcheck(
+        "conv2d 2x8x16x16", lambda x, w: functional.conv2d(x, w, padding=1), (2, 8, 16, 16), (8, 8, 3, 3)
+    )
+    beside_gradcheck(
+        "layer norm 16x256", lambda x, w, b: functional.layer_norm(x, (256,), w, b), (16, 256), 256, 256
+    )
     runs_with_wide_backward()
     runs_with_forward_only("RMSNorm 64x4096", rms_norm, rms_norm_backward, (64, 4096), 4096)
     runs_with_forward_only("tanh of 1M", np.tanh, lambda grad, x: grad / np.cosh(x) ** 2, 2**20)

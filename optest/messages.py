@@ -1,13 +1,14 @@
 """A failure, in words."""
 
 import math
+import os
 import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .checks.findings import Finding
 from .numerics.sensitivity import Values
-from .settings import settings
+from .settings import Settings, settings
 
 
 class KernelError(AssertionError):
@@ -65,8 +66,13 @@ def _worst(finding: Finding) -> str:
 
 
 def rerun_command(unittest_id: str | None) -> str:
-    if settings.node_id:
-        return f"pytest {shlex.quote(settings.node_id)}" + (
-            f" --optest-seed={settings.seed}" if settings.seed else ""
-        )
-    return f"python -m unittest {shlex.quote(unittest_id)}" if unittest_id else ""
+    if not settings.node_id:
+        return f"python -m unittest {shlex.quote(unittest_id)}" if unittest_id else ""
+    options = [
+        f"--optest-{name}={getattr(settings, name)}"
+        for name in ("seed", "fuzz")
+        if getattr(settings, name) != getattr(Settings, name)
+    ]
+    path, separator, test = settings.node_id.partition("::")
+    node = os.path.relpath(os.path.join(settings.root, path)) + separator + test
+    return shlex.join(["pytest", node, *options, *(["--optest-huge"] if settings.huge else [])])

@@ -17,6 +17,8 @@ class Settings:
     """Whether the cases past 2^31 elements run."""
     case_dir: str = ".optest/cases"
     """Where failing generated cases are saved."""
+    root: str = "."
+    """The folder that `node_id` starts from."""
     node_id: str | None = None
     """The running pytest test, for seeds and for the command that reruns it."""
 

@@ -1,7 +1,8 @@
 """The boundary of every check: its seed goes in, and a record or an exception comes out."""
 
+import inspect
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import wraps
 from pathlib import Path
 from types import TracebackType
@@ -10,7 +11,7 @@ from unittest import SkipTest
 
 from .checks.findings import Finding
 from .checks.problem import Problem
-from .errors import Unsupported, UsageError
+from .errors import Unsupported, UsageError, unknown_name
 from .messages import KernelError, describe_inputs, failure_message, rerun_command
 from .records import Record, publish
 from .settings import settings
@@ -78,10 +79,19 @@ def entry_point(function: Callable[P, R]) -> Callable[P, R]:
         try:
             return function(*args, **kwargs)
         except Exception as error:
+            if isinstance(error, TypeError) and error.__traceback__ and not error.__traceback__.tb_next:
+                raise _wrong_call(function, error, kwargs) from None
             error.__traceback__ = _without_harness(error)
             raise
 
     return wrapper
+
+
+def _wrong_call(function: Callable[..., object], error: TypeError, keywords: Iterable[str]) -> UsageError:
+    known = inspect.signature(function).parameters
+    for keyword in set(keywords) - set(known):
+        return unknown_name("keyword", keyword, known, function.__name__)
+    return UsageError(f"{error}.")
 
 
 def _without_harness(error: Exception) -> TracebackType | None:

@@ -17,12 +17,12 @@ from ..numerics.compare import (
     screen,
     signature,
 )
-from ..numerics.dtypes import FLOAT8, FLOAT32, as_dtype, is_inexact, widen
+from ..numerics.dtypes import FLOAT8, FLOAT32, as_dtype, is_inexact, unit_roundoff, widen
 from ..numerics.tolerances import Standard, Tolerance, coarsest
 from ..records import Record
 from .findings import Finding, cannot_fail, mismatch, value_finding
 
-_ON_DEVICE_FROM, _DEVICE_BLOCK_BYTES = 1 << 18, 1 << 25
+_ON_DEVICE_FROM, _DEVICE_BYTES = 1 << 18, 200 << 20
 
 
 def close_findings(
@@ -81,16 +81,23 @@ def _clear_on_device(owner: Framework, actual: Array, expected: Array, standard:
     dtypes = standard.storage, as_dtype(expected.dtype)
     if device.place == "cpu" or device != owner.device_of(expected) or total < _ON_DEVICE_FROM:
         return None
-    work = np.result_type(*(FLOAT32 if dtype.itemsize < 4 else dtype for dtype in dtypes))
     if not can_screen(standard) or not is_inexact(dtypes[0]) or set(dtypes) & set(FLOAT8):
         return None
+    work = np.result_type(*(FLOAT32 if dtype.itemsize < 4 else dtype for dtype in dtypes))
+    if dtypes[0] == dtypes[1] and owner.reduces_half_in_float32 and not standard.tolerance.given():
+        work = dtypes[0]
+    # Two temporaries a block, and a copy of each array that is converted.
+    size = _DEVICE_BYTES // work.itemsize // (2 + sum(dtype != work for dtype in dtypes))
 
-    def screen_blocks(xp: Any, found: Array, wanted: Array) -> Array:
+    def screen_blocks(xp: Any, found: Array, wanted: Array, masked: bool) -> Array:
         figures, kind = [], getattr(xp, work.name)
-        for block in blocks(tuple(found.shape), _DEVICE_BLOCK_BYTES // work.itemsize):
-            pair = xp.asarray(found[block], dtype=kind), xp.asarray(wanted[block], dtype=kind)
-            figures.append(xp.stack(screen(xp, *pair, standard, scale)))
-        return xp.stack(figures)
+        for block in blocks(tuple(found.shape), size // (3 if masked else 1)):
+            first, second = xp.asarray(found[block], dtype=kind), xp.asarray(wanted[block], dtype=kind)
+            if masked:
+                same = (first == second) | (xp.isnan(first) & xp.isnan(second))
+                first, second = xp.where(same, 1, first), xp.where(same, 1, second)
+            figures.extend(screen(xp, first, second, standard, scale))
+        return xp.stack(figures).reshape(-1, 2)
 
     run = owner.on_device(screen_blocks)
     if run is None:
@@ -102,8 +109,11 @@ def _clear_on_device(owner: Framework, actual: Array, expected: Array, standard:
             # Too sparse for a sample to show the scale, so nothing is granted for it.
             magnitudes = np.zeros_like(magnitudes)
         scale = sample_scale(samples[1], magnitudes, total, standard)
-        figures = owner.to_numpy(run(actual, expected))
-    used = float(figures[:, 0].max())
+        figures = widen(owner.to_numpy(run(actual, expected, False))).real
+        if np.isnan(figures).any():
+            figures = widen(owner.to_numpy(run(actual, expected, True))).real
+    # The figures are rounded too, so a result at the very limit is left to the full rule.
+    used = float(figures[:, 0].max()) * (1 + 4 * unit_roundoff(work))
     if standard.tolerance.given():
         return used if used <= 1 and not accepts_zeros(samples[1], standard) else None
     aggregate = math.sqrt(figures[:, 1].sum(dtype=float) / scale.nonzero) / aggregate_limit(standard, scale)

@@ -138,15 +138,17 @@ class _Trials:
         ]
 
     def _changed(self) -> list[Finding]:
+        record = self.problem.record
         args = slightly_changed(self.problem.args, within_range=self.problem.generated)
         if _identical(args, self.problem.args):
             return []
         with suppress(Unfair):
             if judge := self.judge.at(args):
-                return judge(self.stage.call(args, LOW_GUARD))
-            self.problem.record.note(
-                "Not checked: changed inputs, for want of a reference or a wider kernel."
-            )
+                used, findings = record.tolerance_used, judge(self.stage.call(args, LOW_GUARD))
+                record.tolerance_used = used
+                # A stale value is far out. A near miss would only be a second chance of bad luck.
+                return [finding for finding in findings if finding.tolerance_used > 2]
+            record.note("Not checked: changed inputs, for want of a reference or a wider kernel.")
         return []
 
     def _layouts(self) -> Iterator[list[Finding]]:

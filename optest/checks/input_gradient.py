@@ -215,6 +215,9 @@ class InputGradient:
         narrow = self.problem.generated and min(x.shape, default=1) <= 3 and x.shape[-1:] <= (3,)
         if narrow and (own := root_mean_square(x)):
             terms = max(terms, self._output_size() / own / np.sqrt(x.size))
+            # Nothing is left but the rounding of terms that a small epsilon may have made large.
+            if root_mean_square(self.expected) < 2**-20 * max(terms, 1):
+                return 2**9 * max(terms, 1)
         return terms if root_mean_square(self.expected) < terms * (2**-4 if narrow else 2**-20) else 0.0
 
     def _saturated_floor(self, sensitivity: np.ndarray | None) -> float:

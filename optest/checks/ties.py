@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..numerics.blocks import norm
-from ..numerics.differences import one_sided_slopes, step_sizes
+from ..numerics.differences import one_sided_slopes, roughness, step_sizes
 from .findings import Finding
 from .input_gradient import InputGradient
 
@@ -40,13 +40,16 @@ def _probe(gradients: Sequence[InputGradient], values: np.ndarray) -> Finding | 
     low, high = (float(end.sum()) for end in near.range_of(loss.cotangent, first.partial.noise))
     # A jump or a pole shows as a difference between the two stretches, which then excuses everything.
     bend = np.abs(twice.left - 2 * near.left) + np.abs(twice.right - 2 * near.right)
+    rough = roughness(outputs_at, loss.base, near, first.partial.noise)
+    if near.undefined.any() or np.any(rough > 0.1 * (np.abs(near.left) + np.abs(near.right))):
+        return None
     slack = 2 * float(np.abs(loss.cotangent) @ bend) + 4 * norm(loss.cotangent * first.partial.noise)
     stated = rounding = 0.0
     for gradient, move in zip(gradients, moves, strict=True):
         terms = (gradient.expected * move)[move != 0]
         stated += float(terms.sum())
         rounding += 2 * gradient.standard.limits.relative * (norm(terms) + gradient.floor * norm(move) / 4)
-    if near.undefined.any() or not (stated < low - slack - rounding or stated > high + slack + rounding):
+    if not (stated < low - slack - rounding or stated > high + slack + rounding):
         return None
     subjects = " and ".join(g.subject for g, move in zip(gradients, moves, strict=True) if move.any())
     wanted = f"{low / ray.step:.5g}" + (f" to {high / ray.step:.5g}" if high - low > rounding else "")

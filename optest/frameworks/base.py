@@ -30,6 +30,8 @@ class Framework(ABC):
     """Whether `vjp` is implemented."""
     has_views = False
     """Whether `view` and `layout` are implemented, which the layout and fence checks need."""
+    reduces_half_in_float32 = False
+    """Whether a dot product of half-precision GPU arrays is accumulated in float32."""
     unfenced = "the kernel's allocations"
     """The memory that `intercept_allocations` does not reach, in words, for the report."""
 

@@ -20,6 +20,7 @@ class Adapter(Framework):
     name = "torch"
     differentiates = True
     has_views = True
+    reduces_half_in_float32 = True
     unfenced = "torch memory not made by torch.empty, empty_like, empty_strided or new_empty"
 
     def owns(self, value: object) -> bool:

@@ -72,6 +72,7 @@ def compare(
         for block in blocks(expected.shape, BLOCK):
             _tally(result, block, expected.shape, *_integer_excess(actual[block], expected[block], standard))
         return result
+    expected = expected if is_inexact(expected.dtype) else expected.astype(float)
     scale = scale_of(expected, standard, leeway)
     plain = expected.size > BLOCK and leeway.sensitivity is None and leeway.jumps is None
     squares = 0.0
@@ -135,7 +136,7 @@ def signature(
 
 def aggregate_limit(standard: Standard, scale: Scale) -> float:
     # The mean of a few errors strays further than the mean of many.
-    return standard.limits.aggregate * (1 + 1 / math.sqrt(scale.nonzero))
+    return standard.limits.aggregate * min(2, 1 + 2 / math.sqrt(scale.nonzero))
 
 
 def scale_of(expected: np.ndarray, standard: Standard, leeway: Leeway) -> Scale:

@@ -15,6 +15,7 @@ Forward = Callable[[np.ndarray], np.ndarray]
 
 _FIRST_STEP = 2.0**-20
 _LADDER = 64.0
+_SHORTER = 256.0
 _CRISP = 2.0**-24
 
 
@@ -153,3 +154,14 @@ def one_sided_slopes(outputs_at: Callable[[float], np.ndarray], base: np.ndarray
     either = np.where(has_right, right, np.where(has_left, left, 0))
     undefined = np.isfinite(base) & ~has_left & ~has_right
     return Slopes(np.where(has_left, left, either), either, has_left != has_right, undefined)
+
+
+def roughness(
+    outputs_at: Callable[[float], np.ndarray], base: np.ndarray, near: Slopes, noise: np.ndarray
+) -> np.ndarray:
+    """How far a much shorter step disagrees with `near`, as it does where one step spans many jumps."""
+    short = one_sided_slopes(lambda distance: outputs_at(distance / _SHORTER), base)
+    gaps = np.abs(short.left * _SHORTER - near.left) + np.abs(short.right * _SHORTER - near.right)
+    # Only a steeper slope counts: at a stationary point the shorter step is flatter.
+    steeper = _SHORTER * (np.abs(short.left) + np.abs(short.right)) > np.abs(near.left) + np.abs(near.right)
+    return np.where(steeper & (gaps > 16 * _SHORTER * noise), gaps, 0)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .differences import Forward, Slopes, exact_displacement, inward, one_sided_slopes
+from .differences import Forward, Slopes, exact_displacement, inward, one_sided_slopes, roughness
 from .structure import Structure
 
 Progress = Callable[[int, int], None]
@@ -91,6 +91,7 @@ class Prober:
         singular = steeper > 2 * noise + 1e-3 * total(np.abs(near.left) + np.abs(near.right))
         singular |= total(near.undefined * 1.0) > 0
         singular |= total(self._between_ties(indices, near)) > 2 * noise + unit * 2**-12
+        singular |= total(roughness(line, self.base, near, self.noise)) > 0.1 * total(np.abs(near.right))
         bend = total(near.one_sided * np.abs(sides[1][1] - sides[1][0]))
         truncation = total(np.abs((twice.left + twice.right) / 4 - (near.left + near.right) / 2))
         return np.where(singular, np.inf, 3 * bend + truncation)

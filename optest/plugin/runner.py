@@ -40,6 +40,7 @@ class Runner:
         before = asdict(settings)
         for name in ("places", "dtypes", "seed", "fuzz", "huge"):
             setattr(settings, name, getattr(self.options, name))
+        settings.root = str(self.config.rootpath)
         settings.case_dir = str(self.config.rootpath / self.options.case_dir)
         records.record_listeners.append(self._keep)
         records.progress_listeners.append(self._show_progress)
