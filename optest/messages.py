@@ -7,12 +7,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .checks.findings import Finding
+from .numerics.dtypes import widen
 from .numerics.sensitivity import Values
 from .settings import Settings, settings
 
 
 class KernelError(AssertionError):
     """The kernel is wrong. `findings` holds each fault as data."""
+
+    __module__ = "optest"
 
     def __init__(self, message: str, findings: Sequence[Finding] = ()) -> None:
         super().__init__(message)
@@ -26,21 +29,33 @@ def describe_inputs(names: Sequence[str], args: Values, attrs: Mapping[str, Any]
     return ", ".join([*arrays, *(f"{name}={_short(value)}" for name, value in attrs.items())])
 
 
+def inputs_at(finding: Finding, names: Sequence[str], args: Values) -> str:
+    """The values, at the worst element, of the inputs that have the shape of the wrong array."""
+    index = finding.index
+    if index is None or finding.hazard == "changed inputs":
+        return ""
+    alike = [
+        (name, x) for name, x in zip(names, args, strict=True) if x is not None and x.shape == finding.shape
+    ]
+    return ", ".join(f"{name}={widen(x[index]).item():.9g}" for name, x in alike)
+
+
 def _short(value: Any) -> str:
     text = " ".join(repr(value).split())
     return text if len(text) <= 60 else text[:57] + "..."
 
 
 def failure_message(operator: str, findings: Sequence[Finding], context: Mapping[str, str]) -> str:
-    """`context` holds the lines that all the findings share, by label. "inputs" comes first."""
+    """`context` holds more lines, by label. "inputs" and "where" go with the first finding."""
     lines = []
     for finding in findings:
         circumstance = f", {finding.circumstance}" if finding.circumstance else ""
         lines.append(f"{operator}: {finding.subject} {finding.complaint}{circumstance}.")
-        rows = {"inputs": context.get("inputs", "") if finding is findings[0] else ""}
-        rows |= {"worst": _worst(finding), "pattern": finding.pattern, "advice": finding.remedy}
-        lines.extend(_rows(rows))
-    return "\n".join([*lines, *_rows({label: text for label, text in context.items() if label != "inputs"})])
+        own = context if finding is findings[0] else {}
+        rows = {"inputs": own.get("inputs", ""), "worst": _worst(finding), "where": own.get("where", "")}
+        lines.extend(_rows(rows | {"pattern": finding.pattern, "advice": finding.remedy}))
+    shared = {label: text for label, text in context.items() if label not in ("inputs", "where")}
+    return "\n".join([*lines, *_rows(shared)])
 
 
 def _rows(rows: Mapping[str, str]) -> list[str]:

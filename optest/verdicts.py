@@ -12,7 +12,7 @@ from unittest import SkipTest
 from .checks.findings import Finding
 from .checks.problem import Problem
 from .errors import Unsupported, UsageError, unknown_name
-from .messages import KernelError, describe_inputs, failure_message, rerun_command
+from .messages import KernelError, describe_inputs, failure_message, inputs_at, rerun_command
 from .records import Record, publish
 from .settings import settings
 
@@ -32,9 +32,8 @@ class Outcome(NamedTuple):
 def outcome_of(problem: Problem, findings: Sequence[Finding], seed: int) -> Outcome:
     if not findings:
         return Outcome([])
-    return Outcome(
-        findings, {"inputs": f"{describe_inputs(problem.names, problem.args, problem.attrs)}, seed {seed}"}
-    )
+    inputs = f"{describe_inputs(problem.names, problem.args, problem.attrs)}, seed {seed}"
+    return Outcome(findings, {"inputs": inputs, "where": inputs_at(findings[0], problem.names, problem.args)})
 
 
 def seed_for(test: str) -> int:

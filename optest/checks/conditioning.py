@@ -24,10 +24,15 @@ _ANGLE_ROUNDINGS = 32
 
 class Conditioning:
     def __init__(
-        self, problem: Problem, wide: Routine, evaluate: Callable[[Values], Values], base: Values
+        self,
+        problem: Problem,
+        wide: Routine,
+        evaluate: Callable[[Values], Values],
+        base: Values,
+        differenced: bool = False,
     ) -> None:
-        """`evaluate` gives, by running `wide`, results that are `base` at the problem's own arguments."""
-        self.problem, self.wide, self.evaluate = problem, wide, evaluate
+        """`evaluate` gives, by runs or differences of `wide`, results that are `base` at the arguments."""
+        self.problem, self.wide, self.evaluate, self.differenced = problem, wide, evaluate, differenced
         self.slopes, self.secants = Movement(base), Movement(base)
         standard = problem.standard(FLOAT64)
         self.roundoff = standard.row.unit_roundoff
@@ -67,7 +72,7 @@ class Conditioning:
         @cache
         def results_at(distance: float) -> Values:
             point = moved(args, directions, distance)
-            change = self._angle_change(point, distance, np.random.default_rng(seed))
+            change = self._angle_change(() if self.differenced else point, distance, seed)
             # Moved inputs may leave the reference's domain.
             with suppress(Exception), self.wide.framework.intercept_angles(change):
                 return self.evaluate(point)
@@ -85,9 +90,7 @@ class Conditioning:
             else:
                 yield unit_roundoff(arg.dtype) / self.roundoff
 
-    def _angle_change(
-        self, point: Values, distance: float, rng: np.random.Generator
-    ) -> Callable[[Array], Array]:
+    def _angle_change(self, point: Values, distance: float, seed: int) -> Callable[[Array], Array]:
         """An angle that the kernel computes is rounded; one that it is given is exact, however large."""
         framework, device = self.wide.framework, self.wide.device
         share = min(1.0, _ANGLE_ROUNDINGS * unit_roundoff(FLOAT32) / self.roundoff)
@@ -97,10 +100,12 @@ class Conditioning:
                 return angle
             with suppress(TypeError):  # A value that JAX is tracing cannot be read.
                 values = framework.to_numpy(angle)
-                for now, before in zip(point, self.problem.args, strict=True):
+                for now, before in zip(point, self.problem.args, strict=False):
                     if now is not None and before is not None and np.array_equal(now, values):
                         return angle + framework.from_numpy(widen(before) - now, device)
-            return angle * framework.from_numpy(1 + share * distance * random_signs(rng, angle.shape), device)
+            # The same signs at every call, or a difference of two calls would measure them.
+            signs = random_signs(np.random.default_rng(seed), angle.shape)
+            return angle * framework.from_numpy(1 + share * distance * signs, device)
 
         return change
 

@@ -28,6 +28,7 @@ class Finding:
     remedy: str = ""
     wrong: int = 0
     total: int = 0
+    shape: tuple[int, ...] = ()
     index: tuple[int, ...] | None = None
     """Of the worst element, which the next four describe."""
     actual: Any = None
@@ -70,7 +71,7 @@ def value_finding(
             f"is wrong as a whole: its root mean square relative error is "
             f"{result.aggregate * result.aggregate_limit:.3g}, and {result.aggregate_limit:.3g} is allowed"
         )
-    index = result.worst_index or (0,) * expected.ndim
+    shape, index = expected.shape, result.worst_index or (0,) * expected.ndim
     found, wanted = widen(np.asarray(actual[index])), widen(np.asarray(expected[index]))
     wrong = None if result.excess is None else result.excess > 1
     noise = standard.limits.aggregate if is_inexact(standard.storage) else 0.0
@@ -83,6 +84,7 @@ def value_finding(
         complaint,
         wrong=result.wrong,
         total=result.total,
+        shape=shape,
         index=index,
         actual=found.item(),
         expected=wanted.item(),

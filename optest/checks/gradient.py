@@ -232,7 +232,7 @@ class GradientJudge:
         if self._verified[j]:
             return gradient.against_wide(
                 as_pairs(np.asarray(self._near[j])),
-                lambda: self._wide_gradient(j, self._hair_away(-2.5)),
+                lambda: self._wide_gradient(j, self._hair_away(-2.5, self.forward.rng)),
                 lambda args: as_pairs(np.asarray(wide(args)[j])),
             )
         if wide is self.backward.reference:
@@ -320,7 +320,10 @@ class GradientJudge:
             if own.x.size and partial.ray.signal
         }
 
-    def _hair_away(self, distance: float) -> Values:
-        return self.loss.moved(
-            {p.k: p.x + distance * self._hairs[p.k] for p in self.partials if p.k in self._hairs}
-        )
+    def _hair_away(self, distance: float, rng: np.random.Generator | None = None) -> Values:
+        """With `rng`, tied elements come in a new order."""
+        xs = {p.k: p.x for p in self.partials}
+        hairs = {
+            k: hair * rng.uniform(0.1, 1, hair.shape) if rng else hair for k, hair in self._hairs.items()
+        }
+        return self.loss.moved({k: xs[k] + distance * hair for k, hair in hairs.items()})

@@ -198,7 +198,10 @@ class _Trials:
                 result = compare(actual, expected, standard, leeway)
                 if result.wrong:
                     findings.append(value_finding(problem.subject(k), actual, expected, result, standard))
-        return findings
+        with suppress(Unfair):
+            judge = self.judge.at(args) if findings else None
+            return findings if judge is None or judge(found) else []
+        return []
 
     def _side_stream(self) -> list[Finding]:
         delay = min(max(2 * self.duration, 0.003), 0.2) if self.duration else 0.02

@@ -6,7 +6,6 @@ from functools import partial as bind
 
 import numpy as np
 
-from ..numerics.blocks import norm, root_mean_square
 from ..numerics.compare import Comparison, Leeway, accepts_zeros, compare, scale_of
 from ..numerics.probing import Bounds, Prober, as_columns
 from ..numerics.screening import group_size, screen_groups
@@ -15,11 +14,13 @@ from ..numerics.tolerances import Standard
 from ..records import show_progress
 from .conditioning import Conditioning, proves_nothing
 from .findings import Finding, Unfair, cannot_fail, value_finding
+from .hidden_terms import HiddenTerms
 from .partial import Partial, work_of_one_run
 from .problem import Problem
 
 _COLUMNS = 96
 """How many elements of each independent part are measured singly."""
+_FEW, _MESSAGE_COLUMNS = 16, 512
 _WORK = 2**30
 """Elements that the probes of one input's groups may read and write in all."""
 
@@ -38,7 +39,8 @@ class InputGradient:
         """The flat indices of the elements that have an expected value, if not all do."""
         self.kinked = np.zeros(actual.shape, bool)
         self.excused = np.zeros(actual.shape, bool)
-        self.floor = 0.0
+        self.floor = self.least_floor = 0.0
+        """The second keeps the first where subgradients of zero have replaced the wide values."""
 
     def against_wide(
         self, wide: np.ndarray, opposite: Callable[[], np.ndarray], evaluate: Callable[[Values], np.ndarray]
@@ -49,7 +51,10 @@ class InputGradient:
         if not result.passed or not np.isfinite(wide).all():
             self.expected, other = wide.copy(), opposite()
             self.floor = scale_of(wide, self.standard, Leeway()).floor
-            if not compare(other, wide, self.standard).passed or not np.isfinite(wide).all():
+            # Ties of three or more can look the same from two sides, but not in many places at once.
+            few = 0 < result.wrong <= _FEW
+            if few or not compare(other, wide, self.standard).passed or not np.isfinite(wide).all():
+                self.least_floor = self.floor
                 self._settle_kinks(wide, other)
                 result = self._compare()
         return self._conclude(result, wide, evaluate)
@@ -71,13 +76,31 @@ class InputGradient:
         result = self._compare()
         if not result.passed and self._look_closely(prober):
             result = self._compare()
-        finding = self._conclude(result, *self._remeasurement(prober, bounds))
+        finding = self._conclude(result, *self._remeasurement(prober, bounds), differenced=True)
+        if finding and self.judged is not None and 2 * finding.wrong > self.judged.size:
+            return self._with_every_element(prober) or finding
         if not finding and effort == 1:
             self._note_coverage(bounds, found.group_size if self.floor else 1, found.unexplained)
         return finding
 
+    def _with_every_element(self, prober: Prober) -> Finding | None:
+        """A plainly wrong gradient's pattern shows only in the whole array, if that is cheap to measure."""
+        if prober.structure.members.shape[1] > _MESSAGE_COLUMNS or self.actual.size > 2**14:
+            return None
+        self._accept(
+            prober, prober.measure(as_columns(prober.structure, np.ones(self.actual.size), _MESSAGE_COLUMNS))
+        )
+        self.judged = None
+        result = self._compare()
+        return (
+            None
+            if result.passed
+            else value_finding(self.subject, self.stored, self.expected, result, self.standard)
+        )
+
     def _compare(self, leeway: Leeway | None = None) -> Comparison:
         leeway = leeway or Leeway()
+        leeway = leeway._replace(least_floor=max(leeway.least_floor, self.least_floor))
         result = compare(self.stored, self.expected, self.standard, leeway)
         if self.judged is not None:
             # The elements that were not measured must not dilute the errors of those that were.
@@ -165,17 +188,21 @@ class InputGradient:
         return (far & (far.reshape(-1)[bounds.indices].mean() > 0.5)).reshape(-1)
 
     def _conclude(
-        self, result: Comparison, base: np.ndarray, evaluate: Callable[[Values], np.ndarray]
+        self,
+        result: Comparison,
+        base: np.ndarray,
+        evaluate: Callable[[Values], np.ndarray],
+        differenced: bool = False,
     ) -> Finding | None:
         problem = self.problem
         if not result.passed and problem.tolerance.uses_sensitivity:
             conditioning = Conditioning(
-                problem, self.partial.loss.wide, lambda args: [evaluate(args)], [base]
+                problem, self.partial.loss.wide, lambda args: [evaluate(args)], [base], differenced
             )
             lenient, leeway = conditioning.settle(0, lambda leeway: self._compare(self._fitted(leeway)))
             fair = (
                 not lenient.passed
-                or self._vanishing_floor()
+                or self._hidden_terms().vanishing_floor()
                 or not proves_nothing(
                     problem,
                     self.stored,
@@ -199,33 +226,12 @@ class InputGradient:
     def _fitted(self, leeway: Leeway) -> Leeway:
         """An element that is exactly at a kink has had its leeway: any subgradient."""
         sensitivity, jumps = (None if part is None else np.where(self.kinked, 0, part) for part in leeway[:2])
-        return Leeway(sensitivity, jumps, self._vanishing_floor() or self._saturated_floor(sensitivity))
+        hidden = self._hidden_terms()
+        floor = hidden.vanishing_floor() or hidden.saturated_floor(sensitivity)
+        return Leeway(hidden.with_recomputation(sensitivity, self.standard), jumps, floor)
 
-    def _output_size(self) -> float:
-        loss = self.partial.loss
-        return norm(loss.cotangent * np.nan_to_num(loss.base, posinf=0, neginf=0))
-
-    def _vanishing_floor(self) -> float:
-        """A gradient that cancels to nothing (a bias before a norm) keeps the rounding of its terms."""
-        x = self.partial.x
-        inputs = [arg for arg in self.partial.loss.args if arg is not None and arg.dtype.kind not in "iub"]
-        reach = max(map(root_mean_square, inputs)) * np.sqrt(x.size)
-        terms = self._output_size() / reach if reach else 0.0
-        # The rows of a generated case may be so narrow that a normalisation leaves them no freedom.
-        narrow = self.problem.generated and min(x.shape, default=1) <= 3 and x.shape[-1:] <= (3,)
-        if narrow and (own := root_mean_square(x)):
-            terms = max(terms, self._output_size() / own / np.sqrt(x.size))
-            # Nothing is left but the rounding of terms that a small epsilon may have made large.
-            if root_mean_square(self.expected) < 2**-20 * max(terms, 1):
-                return 2**9 * max(terms, 1)
-        return terms if root_mean_square(self.expected) < terms * (2**-4 if narrow else 2**-20) else 0.0
-
-    def _saturated_floor(self, sensitivity: np.ndarray | None) -> float:
-        """Where an output has stopped moving, a backward that reuses it errs by that output's rounding."""
-        if sensitivity is None or self.partial.x.shape not in self.partial.loss.shapes:
-            return 0.0
-        size, outputs = root_mean_square(self.expected), self._output_size() / np.sqrt(self.actual.size)
-        return outputs / 4 if 3 * size < root_mean_square(sensitivity) < outputs else 0.0
+    def _hidden_terms(self) -> HiddenTerms:
+        return HiddenTerms(self.problem, self.partial, self.expected)
 
     def _note_coverage(self, bounds: Bounds, size: int, unexplained: int) -> None:
         record = self.problem.record
@@ -239,7 +245,7 @@ class InputGradient:
                 f"In {self.subject}, only the groups furthest out had their elements measured singly."
             )
         blurred = bounds.noise > np.maximum(np.abs(self.expected.reshape(-1)[bounds.indices]), self.floor) / 4
-        if blurred.any() and not self._vanishing_floor():
+        if blurred.any() and not self._hidden_terms().vanishing_floor():
             if self.problem.generated and blurred.all():
                 raise Unfair("uninformative")
             record.note(f"Not checked: some elements of {self.subject}, which rounding in the forward hides.")

@@ -47,6 +47,8 @@ class Problem:
     """The caller named the inputs to differentiate, so None for one of them is a fault."""
     generated: bool = False
     """optest chose the values, so it must make sure that they are fair."""
+    degenerate: bool = False
+    """A generated size is 1 or 2, which leaves a normalisation no freedom and its gradient nothing."""
     redraw: Callable[[], Values] | None = None
     """Other values, drawn as these were."""
 

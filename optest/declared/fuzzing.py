@@ -36,7 +36,7 @@ def fuzz(runner: Runner, seed: int) -> Outcome:
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
-    @hypothesis.given(drafts(runner.space, finite=declaration.contract.finite))
+    @hypothesis.given(drafts(runner.space, finite=runner.finite))
     def search(draft: Draft) -> None:
         show_progress("fuzzing", len(tried), settings.fuzz)
         tried.append(None)

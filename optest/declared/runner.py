@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ from ..inputs.space import Draft
 from ..inputs.tensor import OneOf
 from ..places import Place, require_place
 from ..records import Record, show_progress
+from ..registry import get_operator
 from ..settings import settings
 from ..subject import Registered
 from ..verdicts import Outcome, outcome_of
@@ -51,6 +53,19 @@ class Runner:
         self.test, self.cause = test, None
         self.record = Record(declaration.name, check, place.name, dtype.name)  # type: ignore[arg-type]
 
+    @cached_property
+    def finite(self) -> bool:
+        """Whether the class, or the registered kernel, takes no NaN or infinity."""
+        declaration = self.declaration
+        if declaration["op"] is None and not declaration.contract.finite:
+            first = next(iter(self.space.tensors.values())).dtype
+            fixed = {
+                name: value for name, value in self.space.attrs.items() if name not in self.space.sampled
+            }
+            operator = get_operator(declaration["op_type"])
+            return operator.kernel(self.place, self.dtype if first is None else first, fixed).contract.finite
+        return declaration.contract.finite
+
     def require_runnable(self, check: str) -> None:
         if check.endswith("grad") and (reason := self.declaration.no_gradient_reason(self.dtype)):
             raise Unsupported(reason)
@@ -61,7 +76,7 @@ class Runner:
 
     def planned(self, check: str, seed: int) -> Outcome:
         self.require_runnable(check)
-        drafts = planned(self.space, self.dtype, seed, check != "output", self.declaration.contract.finite)
+        drafts = planned(self.space, self.dtype, seed, check != "output", self.finite)
         for done, draft in enumerate(drafts):
             show_progress(f"{check} cases", done, len(drafts))
             if failure := self.try_draft(draft, check):
@@ -78,7 +93,7 @@ class Runner:
         (tensor,) = self.space.tensors.values()
         with np.errstate(invalid="ignore"):
             wide = values.astype(float)
-            keep = np.isfinite(wide) | (not self.declaration.contract.finite)
+            keep = np.isfinite(wide) | (not self.finite)
             for bound, inside in ((tensor.low, np.greater_equal), (tensor.high, np.less_equal)):
                 keep &= inside(wide, bound) if isinstance(bound, int | float) else True
         # As one row, for an input of several axes.
@@ -126,6 +141,12 @@ class Runner:
             subject, case.inputs, case.attrs, self.place, self.record, case.seed
         )
         problem.generated = True
+        problem.degenerate = any(
+            size <= 2 and dim in self.space.free
+            for name, tensor in self.space.tensors.items()
+            if not tensor.broadcast
+            for size, dim in zip(case.inputs[name].shape, tensor.dims, strict=False)
+        )
         return problem
 
     def attempt_draft(self, draft: Draft, check: str) -> Attempt:

@@ -73,7 +73,7 @@ def _drafts(space: Space, dtype: np.dtype, gradient: bool, finite: bool) -> Iter
     innermost = next(
         (dims[-1] for t in space.tensors.values() if (dims := t.dims) and dims[-1] in names), None
     )
-    base = _sizes(space, {str(innermost or (names or [""])[-1]): 37}, others=5 if len(names) <= 3 else 3)
+    base = _sizes(space, {str(innermost or (names or [""])[-1]): 37}, others=5 if len(names) <= 3 else 4)
     yield Draft(base)
     for name, rule in space.sampled.items():
         for value in rule.values if isinstance(rule, OneOf) else (rule.low, rule.high):

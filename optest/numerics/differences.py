@@ -15,7 +15,7 @@ Forward = Callable[[np.ndarray], np.ndarray]
 
 _FIRST_STEP = 2.0**-20
 _LADDER = 64.0
-_SHORTER = 256.0
+_SHORTER = (191.0, 2903.0)
 _CRISP = 2.0**-24
 
 
@@ -87,7 +87,7 @@ def best_ray(forward: Forward, x: np.ndarray, dtype: np.dtype, rng: np.random.Ge
 
     def ray(step: float) -> Ray:
         displacement = inward(x, step_sizes(x, step, typical), rng)
-        return _follow(forward, x, exact_displacement(x, displacement, dtype), step, typical)
+        return _follow(forward, x, exact_displacement(x, displacement, dtype), step, typical, dtype)
 
     best = first = ray(typical * (_FIRST_STEP if dtype == FLOAT64 else 2.0**-14))
     # Longer steps help against rounding. Only where they do not are shorter ones safe from it.
@@ -105,7 +105,9 @@ def best_ray(forward: Forward, x: np.ndarray, dtype: np.dtype, rng: np.random.Ge
     return best
 
 
-def _follow(forward: Forward, x: np.ndarray, displacement: np.ndarray, step: float, typical: float) -> Ray:
+def _follow(
+    forward: Forward, x: np.ndarray, displacement: np.ndarray, step: float, typical: float, dtype: np.dtype
+) -> Ray:
     first, second, third, fourth = (forward(x + k * displacement) for k in (1, 2, 3, 4))
     # The third difference holds the truncation error, the rounding noise and any kink that was crossed.
     wobble = (fourth - first) - 3 * (third - second)
@@ -115,7 +117,7 @@ def _follow(forward: Forward, x: np.ndarray, displacement: np.ndarray, step: flo
         wobble, slopes, second = (np.where(defined, part, 0) for part in (wobble, slopes, second))
     else:
         defined = None
-    single = fits(sample(second), FLOAT32) and fits(second, FLOAT32)
+    single = dtype == FLOAT32 or (fits(sample(second), FLOAT32) and fits(second, FLOAT32) and slopes.any())
     roundoff = unit_roundoff(FLOAT32 if single else FLOAT64)
     errors = np.abs(wobble) + 2 * roundoff * np.abs(second)
     uncertainty = errors + _CRISP * np.abs(slopes)
@@ -160,8 +162,11 @@ def roughness(
     outputs_at: Callable[[float], np.ndarray], base: np.ndarray, near: Slopes, noise: np.ndarray
 ) -> np.ndarray:
     """How far a much shorter step disagrees with `near`, as it does where one step spans many jumps."""
-    short = one_sided_slopes(lambda distance: outputs_at(distance / _SHORTER), base)
-    gaps = np.abs(short.left * _SHORTER - near.left) + np.abs(short.right * _SHORTER - near.right)
-    # Only a steeper slope counts: at a stationary point the shorter step is flatter.
-    steeper = _SHORTER * (np.abs(short.left) + np.abs(short.right)) > np.abs(near.left) + np.abs(near.right)
-    return np.where(steeper & (gaps > 16 * _SHORTER * noise), gaps, 0)
+    rough, steepness = np.zeros_like(base), np.abs(near.left) + np.abs(near.right)
+    for factor in _SHORTER:
+        short = one_sided_slopes(lambda distance, by=factor: outputs_at(distance / by), base)  # type: ignore[misc]
+        left, right = short.left * factor, short.right * factor
+        gaps = np.abs(left - near.left) + np.abs(right - near.right)
+        # Only a steeper slope counts: at a stationary point the shorter step is flatter.
+        rough += np.where((np.abs(left) + np.abs(right) > steepness) & (gaps > 16 * factor * noise), gaps, 0)
+    return rough

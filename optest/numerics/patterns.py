@@ -35,11 +35,11 @@ def _location(wrong: np.ndarray) -> str:
     rows = np.flatnonzero(wrong.any(axis=-1))
     if rows.size > 1 and width <= columns.size / 2 and count >= 0.5 * width * rows.size:
         return f"only the tail of each row is wrong (the last {width} of {columns.size} columns)"
-    whole_rows = wrong.ndim > 1 and columns.size > 1 and count >= 0.5 * rows.size * columns.size
+    whole_rows = wrong.ndim > 1 and columns.size > 1 and count > max(1, rows.size * columns.size / 2)
     if whole_rows and rows.size < wrong.size / columns.size * 0.7:
         listed = ", ".join(map(str, rows[:6])) + (", ..." if rows.size > 6 else "")
         tail_rows = ", the tail" if rows[0] + rows.size == wrong.size // columns.size else ""
-        return f"only some rows are wrong ({listed} of {wrong.size // columns.size}{tail_rows})"
+        return f"only some rows are wrong (row {listed} of {wrong.size // columns.size}{tail_rows})"
     if tail <= wrong.size / 2 and count >= 0.5 * tail:
         return f"only the tail is wrong (the last {tail} of {wrong.size} elements)"
     return ""

@@ -90,9 +90,11 @@ class Prober:
         steeper = sum(total(np.maximum(0, 0.98 * np.abs(first) - np.abs(second))) for first, second in sides)
         singular = steeper > 2 * noise + 1e-3 * total(np.abs(near.left) + np.abs(near.right))
         singular |= total(near.undefined * 1.0) > 0
-        singular |= total(self._between_ties(indices, near)) > 2 * noise + unit * 2**-12
+        singular |= total(self._between_ties(indices, near)) > 2 * noise + unit * 2**-17
         singular |= total(roughness(line, self.base, near, self.noise)) > 0.1 * total(np.abs(near.right))
         bend = total(near.one_sided * np.abs(sides[1][1] - sides[1][0]))
+        # At the edge of the domain a slope may converge too slowly for any step, as that of x ** 1.1 does.
+        singular |= bend > 2 * noise + 1e-3 * total(np.abs(near.right))
         truncation = total(np.abs((twice.left + twice.right) / 4 - (near.left + near.right) / 2))
         return np.where(singular, np.inf, 3 * bend + truncation)
 

@@ -73,4 +73,4 @@ def lost_small_entries(
     weight = error[gross].sum() / np.maximum(size[judged], floor).sum()
     if weight <= 1.5 * standard.limits.aggregate:
         return ""
-    return f"{count / np.count_nonzero(judged):.0%} of its entries, all small, are out by over half of their size"
+    return f"{count / np.count_nonzero(judged):.0%} of its entries, all small, are out by over a half"

@@ -99,9 +99,13 @@ class Runner:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
-        self, item: pytest.Item
+        self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
+        # A generated test has no frame of the user's, and pytest would show unittest's for want of one.
+        ours = call.excinfo and call.excinfo.type.__module__.partition(".")[0] == "optest"
+        if call.excinfo and ours and report.failed and markers.tags_of(item):
+            report.longrepr = call.excinfo.getrepr(style="value", chain=False)
         self._notice_use()
         subject = markers.subject_of(item) if self.in_use and report.when == "setup" else None
         if self.checks or subject:

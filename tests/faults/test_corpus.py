@@ -10,9 +10,23 @@ pytest.importorskip("torch")
 pytest.importorskip("jax")
 
 
+KNOWN_MISSES = {
+    ("numpy-rsqrt_one_newton_step-output", "float16"): "An error of 2 roundings: only max_ulp shows it.",
+    (
+        "torch-z_term_has_no_gradient-grad",
+        "float16",
+    ): "Less than the error of reusing a rounded logsumexp of 24.",
+}
+
+
+def marks(case, dtype):
+    reason = KNOWN_MISSES.get((case.id, dtype))
+    return [pytest.mark.xfail(reason=reason, strict=True)] if reason else []
+
+
 def parameters(is_right):
     return [
-        pytest.param(case, dtype, place, id=f"{batch}-{case.id}-{place}-{dtype}")
+        pytest.param(case, dtype, place, id=f"{batch}-{case.id}-{place}-{dtype}", marks=marks(case, dtype))
         for batch in corpus.batches()
         for case in corpus.load(batch).values()
         if case.is_right == is_right

@@ -140,7 +140,7 @@ def test_user_defined_grads_are_those_of_the_mean(dtype):
     test = explicit(register(in_wide(np.sin), in_wide(lambda g, x: g * np.cos(x))), {"X": x}, {})
     right = np.cos(x.astype(float)) / x.size
     test.check_grad(["X"], "Out", user_defined_grads=[right])
-    with pytest.raises(KernelError, match="constant factor of 0.9"):
+    with pytest.raises(KernelError, match=r"constant factor of 0\.9"):
         test.check_grad(["X"], "Out", user_defined_grads=[right * 1.1])
 
 

@@ -97,7 +97,7 @@ def test_misspelt_attribute():
     test = explicit(
         "conv2d", {"Input": normal(1, 1, 3, 3), "Filter": normal(1, 1, 1, 1)}, {}, attrs={"stride": 2}
     )
-    with pytest.raises(UsageError, match="no attribute 'stride'. Did you mean 'strides'"):
+    with pytest.raises(UsageError, match=r"no attribute 'stride'\. Did you mean 'strides'"):
         test.check_output()
 
 
@@ -105,7 +105,7 @@ def test_too_few_user_defined_grads():
     test = explicit(
         register(np.add, lambda g, x, y: (g, g), inputs="XY"), {"X": normal(4), "Y": normal(4)}, {}
     )
-    with pytest.raises(UsageError, match="user_defined_grads has 1 array.*names 2"):
+    with pytest.raises(UsageError, match=r"user_defined_grads has 1 array.*names 2"):
         test.check_grad(["X", "Y"], "Out", user_defined_grads=[np.full(4, 0.25)])
 
 

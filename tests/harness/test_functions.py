@@ -110,7 +110,7 @@ def tail_zeroed(x):
     [
         (tail_zeroed, "only the tail is wrong (the last 3 of 1024"),
         (lambda x: x * (np.arange(32) < 30), "tail of each row"),
-        (lambda x: x + (np.arange(32) == 7)[:, None], "only some rows are wrong (7 of 32)"),
+        (lambda x: x + (np.arange(32) == 7)[:, None], "only some rows are wrong (row 7 of 32)"),
         (lambda x: x * 1.5, "constant factor of 1.5"),
         (lambda x: -x, "sign is flipped"),
         (lambda x: x.T, "transposed"),

@@ -1,0 +1,70 @@
+"""Rounding inside an honest backward that moving the inputs does not reveal."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ..numerics.blocks import norm, root_mean_square
+from ..numerics.dtypes import FLOAT32, is_inexact, unit_roundoff, widen
+from ..numerics.tolerances import Standard
+from .partial import Partial
+from .problem import Problem
+
+
+@dataclass(frozen=True)
+class HiddenTerms:
+    problem: Problem
+    partial: Partial
+    gradient: np.ndarray
+
+    def vanishing_floor(self) -> float:
+        """A gradient that cancels to nothing (a bias before a norm) keeps the rounding of its terms."""
+        size, reach = root_mean_square(self.gradient), max(map(root_mean_square, self._inputs))
+        terms = self._outputs / reach if reach else 0.0
+        if self.problem.generated and self._product > 64 and size < 2**-24 * self._outputs:
+            return self._outputs * self._product / 16
+        if not self.problem.degenerate:
+            return terms if size < 2**-20 * terms else 0.0
+        if own := root_mean_square(self.partial.x):
+            terms = max(terms, self._outputs / own)
+        if size < 2**-20 * max(terms, 1):
+            # The terms themselves may be large: a row with no variance is divided by a small epsilon.
+            return 2**9 * max(terms, self._product)
+        return terms if size < 2**-4 * terms else 0.0
+
+    def saturated_floor(self, sensitivity: np.ndarray | None) -> float:
+        """Where an output has stopped moving, a backward that reuses it errs by that output's rounding."""
+        if sensitivity is None or self.partial.x.shape not in self.partial.loss.shapes:
+            return 0.0
+        saturated = 3 * root_mean_square(self.gradient) < root_mean_square(sensitivity) < self._outputs
+        return self._outputs / 4 if saturated else 0.0
+
+    def with_recomputation(self, sensitivity: np.ndarray | None, standard: Standard) -> np.ndarray | None:
+        """exp(score - saved_total) errs by a float32 rounding of the score, even once it has saturated.
+
+        Only generated cases get this, for there others at a normal scale hold the kernel to the full rule.
+        """
+        if sensitivity is None or not self.problem.generated:
+            return sensitivity
+        gain = min(1, unit_roundoff(FLOAT32) / standard.row.unit_roundoff) * self._product / 16
+        return np.maximum(sensitivity, gain * np.nan_to_num(np.abs(self.gradient), posinf=0))
+
+    @cached_property
+    def _inputs(self) -> list[np.ndarray]:
+        return [widen(x) for x in self.partial.loss.args if x is not None and is_inexact(x.dtype)]
+
+    @cached_property
+    def _product(self) -> float:
+        """The largest product of two inputs, and at least 1."""
+        largest = sorted(float(np.abs(x).max(where=np.isfinite(x), initial=1)) for x in self._inputs)
+        return math.prod(largest[-2:])
+
+    @cached_property
+    def _outputs(self) -> float:
+        """The size of the weighted outputs, for each element of the input."""
+        loss = self.partial.loss
+        return norm(loss.cotangent * np.nan_to_num(loss.base, posinf=0, neginf=0)) / math.sqrt(
+            self.gradient.size
+        )
