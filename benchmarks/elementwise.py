@@ -15,12 +15,12 @@ from typing import Any
 
 import cupy
 import numpy as np
-import optest_ops
 import torch
 from elementwise_cases import FUSED, SHAPES, Case, Input, cases, operator
 from gpu_timing import card, copy_bytes_per_microsecond, device_microseconds, host_microseconds
 
 import optest
+import optest_ops
 
 PEERS = ("eager", "compile", "cupy")
 HALF_SPEEDUP_TARGET, HOST_TARGET = 1.9, 20

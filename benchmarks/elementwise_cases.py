@@ -5,8 +5,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import cupy
-import optest_ops
 import torch
+
+import optest_ops
 
 Shape = tuple[int, ...]
 SHAPES = [(1000, 130, 17), (1000, 100, 10, 10), (1000, 100, 200), (100, 1000, 25, 40)]

@@ -1,8 +1,7 @@
 """A fused CUDA operator with two outputs, its backward, and their tests. With no GPU they are skipped."""
 
-from optest_ops import ElementwiseKernel
-
 from optest import OpTest, Tensor
+from optest_ops import ElementwiseKernel
 
 fused = ElementwiseKernel("fused", inputs=["x", "y", "z"], outputs=["x + y * z", "x / z"])
 gradients = ElementwiseKernel(

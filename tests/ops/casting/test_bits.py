@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from optest_ops import ElementwiseKernel, cast, cast_grad
-from optest_ops.casting import DTYPES, cuda_kernel
 
 from optest import UsageError, as_dtype
+from optest_ops import ElementwiseKernel, cast, cast_grad
+from optest_ops.casting import DTYPES, cuda_kernel
 
 from .samples import FLOATS, exact_cast, hard_values
 

@@ -19,6 +19,7 @@ from types import SimpleNamespace
 from unittest import SkipTest, mock
 
 import numpy as np
+
 from optest_ops.cuda import device
 from optest_ops.cuda.compiler import cache_directory
 from optest_ops.cuda.source import included

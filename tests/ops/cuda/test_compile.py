@@ -1,6 +1,7 @@
 """Every kernel that the bundled operators can launch compiles for sm_90. No GPU is needed."""
 
 import pytest
+
 from optest_ops import ElementwiseKernel, casting, elementwise
 from optest_ops.cuda import compiler
 from optest_ops.elementwise.functors import COUNT_ZEROS

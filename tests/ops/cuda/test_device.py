@@ -1,11 +1,11 @@
 """What only a real GPU can show: streams, offsets past 32 bits, and the memory that a sum takes."""
 
 import numpy as np
-import optest_ops
 import pytest
-from optest_ops.cuda.compiler import load_kernel
 
 import optest
+import optest_ops
+from optest_ops.cuda.compiler import load_kernel
 
 SLOW_FILL = """
 extern "C" __global__ void slow_fill(float* x, int size) {

@@ -4,9 +4,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from optest_ops import ElementwiseKernel
 
 from optest import UsageError
+from optest_ops import ElementwiseKernel
 
 PAIR = ElementwiseKernel("pair", ["x", "y", "z"], ["x + y * z", "x - z"])
 SUMS = ElementwiseKernel("sums", ["g", "x", "y"], ["g * y", "g + x"], sum_to=["x", "y"])

@@ -4,6 +4,7 @@ from math import prod
 
 import numpy as np
 import pytest
+
 from optest_ops.cuda.broadcasting import broadcast
 from optest_ops.cuda.layout import divisor_word
 from optest_ops.cuda.planning import View, axis_order, new_view, schedule

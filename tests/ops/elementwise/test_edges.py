@@ -3,11 +3,11 @@
 import tracemalloc
 
 import numpy as np
-import optest_ops
 import pytest
 from numpy import inf, nan
 from numpy.testing import assert_array_equal
 
+import optest_ops
 from optest import UsageError, as_dtype, get_operator
 
 from .references import REFERENCES, reference

@@ -1,9 +1,9 @@
 """Half-precision results are within 1 ulp: the true value lies strictly between the result's neighbours."""
 
 import numpy as np
-import optest_ops
 import pytest
 
+import optest_ops
 from optest import as_dtype, require_place
 
 from .references import REFERENCES, reference

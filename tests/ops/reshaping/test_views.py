@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from optest_ops import flatten_contiguous_range, flatten_contiguous_range_grad, reshape2, reshape2_grad
 
 from optest import UsageError, as_dtype
+from optest_ops import flatten_contiguous_range, flatten_contiguous_range_grad, reshape2, reshape2_grad
 
 
 def address(array):
