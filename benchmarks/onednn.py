@@ -47,21 +47,21 @@ CHAIN_CASES = [
 ]
 
 
-def fastest(calls: list[Call], seconds: float) -> list[float]:
-    """The least time of each call. They take turns, so that other load on the machine hits all alike."""
+def timings(calls: list[Call], seconds: float) -> list[float]:
+    """The time of each call. They take turns, so that other load on the machine hits all alike."""
     # One thread's CPU time leaves out the time that it waits for a core. Several threads spin as they wait.
     clock = time.process_time if options.threads == 1 else time.perf_counter
-    best = [float("inf")] * len(calls)
-    rounds, deadline = 0, time.perf_counter() + seconds * len(calls)
-    while rounds < 7 or time.perf_counter() < deadline:
-        for index, call in enumerate(calls):
+    samples: list[list[float]] = [[] for _ in calls]
+    deadline = time.perf_counter() + seconds * len(calls)
+    while len(samples[0]) < 21 or time.perf_counter() < deadline:
+        for call, times in zip(calls, samples, strict=True):
             # The first run of a turn refills the caches that the rival has just used.
             for _ in range(3):
                 start = clock()
                 call()
-                best[index] = min(best[index], clock() - start)
-        rounds += 1
-    return best
+                times.append(clock() - start)
+    # The lowest decile and not the minimum, because a virtual machine's CPU clock can skip part of a run.
+    return [sorted(times)[len(times) // 10] for times in samples]
 
 
 def draw(*shapes: tuple[int, ...]) -> tuple[list[Any], list[Any]]:
@@ -153,7 +153,7 @@ def main() -> None:
     for suite in options.suites or SUITES:
         make_rows, cases = SUITES[suite]
         for name, call, rivals in (row for case in cases for row in make_rows(*case)):
-            ours, *others = fastest([call, *rivals.values()], options.seconds)
+            ours, *others = timings([call, *rivals.values()], options.seconds)
             theirs, rival = min(zip(others, rivals, strict=True))
             print(
                 f"| {name} | {ours * 1e6:.0f} | {theirs * 1e6:.0f} | {ours / theirs:.2f} | {rival} |",
@@ -176,10 +176,10 @@ if __name__ == "__main__":
 
     import numpy as np
     import torch
-    from optest_ops import onednn
     from torch.nn import functional
 
     from optest import as_dtype
+    from optest_ops import onednn
 
     generator = np.random.default_rng(0)
     main()

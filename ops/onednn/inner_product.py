@@ -132,12 +132,12 @@ def _weight_grads(grad: OneDNNArray, source: OneDNNArray, with_bias: bool) -> tu
     return weights.transposed((*range(1, source.ndim), 0)).row_major(), (bias[0] if bias else None)
 
 
-def _formats(source: Descriptor, weights: Descriptor) -> list[tuple[Any, Any]]:
+def _formats(source: Descriptor, weights: Descriptor, *, reorder: bool = False) -> list[tuple[Any, Any]]:
     """Formats for the source and the weights, the cheapest first. The library chooses those left open."""
     any_source, any_weights = (any_format(each.shape, each.dtype) for each in (source, weights))
     # Never for images: oneDNN 3.13 accepts weights whose axes are in another order, and sums the wrong pairs.
     plain_matrix = len(weights.shape) == 2 and weights.is_dense and not weights.blocks
-    as_given = plain_matrix and source.shape[0] < _ROWS_THAT_REPAY_BLOCKING and not _has_odd_term(source)
+    as_given = plain_matrix and source.shape[0] < _ROWS_THAT_REPAY_BLOCKING and not reorder
     return [(source, weights)] * as_given + [(source, any_weights), (any_source, any_weights)]
 
 
@@ -156,7 +156,7 @@ def _forward(source: Descriptor, weights: Descriptor, with_bias: bool) -> Primit
         return Primitive("inner_product_forward", inputs, [Role.DST], arguments)
 
     with requiring_support("fc", source.dtype):
-        return first_fast(make, _formats(source, weights))
+        return first_fast(make, _formats(source, weights, reorder=_has_odd_term(source)))
 
 
 @cached
