@@ -195,7 +195,7 @@ class Registered(Subject):
             seed,
             reference=reference,
             wide_kernels=wide,
-            has_wide_kernels=True,
+            wide_trust="declared",
             result_names=self._output_names(len(specs)),
             result_shapes=[tuple(spec.shape) for spec in specs],
             result_dtypes=[as_dtype(spec.dtype) for spec in specs],

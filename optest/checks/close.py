@@ -90,7 +90,8 @@ def _clear_on_device(owner: Framework, actual: Array, expected: Array, standard:
     size = _DEVICE_BYTES // work.itemsize // (2 + sum(dtype != work for dtype in dtypes))
 
     def screen_blocks(xp: Any, found: Array, wanted: Array, masked: bool) -> Array:
-        figures, kind = [], getattr(xp, work.name)
+        figures: list[Array] = []
+        kind = getattr(xp, work.name)
         for block in blocks(tuple(found.shape), size // (3 if masked else 1)):
             first, second = xp.asarray(found[block], dtype=kind), xp.asarray(wanted[block], dtype=kind)
             if masked:

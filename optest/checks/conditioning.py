@@ -41,6 +41,9 @@ class Conditioning:
         self.reach = standard.limits.aggregate
         self.distance = max(self.reach, least) if problem.cotangents else least
 
+        self.weights = list(self._weights())
+        """How far each argument is moved, in roundings."""
+
     def settle(self, k: int, compare_with: Callable[[Leeway], Comparison]) -> tuple[Comparison, Leeway]:
         """Compare result `k` with more and more samples, while they may still change the verdict."""
         for samples in _ROUNDS:
@@ -64,8 +67,8 @@ class Conditioning:
         directions = [
             None
             if arg is None or not weight
-            else weight * jitter_direction(arg, 2 * self.reach + 2**-11, rng)
-            for arg, weight in zip(args, self._weights(), strict=True)
+            else weight * jitter_direction(arg, weight * 2 * self.reach + 2**-11, rng)
+            for arg, weight in zip(args, self.weights, strict=True)
         ]
         seed = int(rng.integers(2**32))
 

@@ -165,9 +165,13 @@ class GradientJudge:
         own = replace(self.backward.kernel, precision=FLOAT64)
         if self.backward.is_kernel(own):
             return own
-        # With a reference at hand, a function is given no dtype that it is not known to take.
-        known = self.backward.wide_kernels if self.backward.has_wide_kernels else ()
-        return next((other for other in known if other.precision == FLOAT64), None)
+        # With a reference at hand, a function is given no dtype that it may choke on.
+        safe = self.backward.wide_kernels if self.backward.wide_trust != "unsafe" else ()
+        for other in safe:
+            with suppress(Exception):
+                if other.precision == FLOAT64 and (self.first or other(self.backward.args)):
+                    return other if not self.first or self.first.wide_backward else None
+        return None
 
     def __call__(self, results: Values) -> list[Finding]:
         try:
@@ -232,17 +236,22 @@ class GradientJudge:
         if self._verified[j]:
             return gradient.against_wide(
                 as_pairs(np.asarray(self._near[j])),
-                lambda: self._wide_gradient(j, self._hair_away(-2.5, self.forward.rng)),
+                lambda distance: self._wide_gradient(j, self._hair_away(distance)),
                 lambda args: as_pairs(np.asarray(wide(args)[j])),
             )
         if wide is self.backward.reference:
             self.trusts_reference = False
-        elif not self.backward.is_kernel(wide) and (finding := self._probe_wide(j, wide, effort)):
+        elif self._is_own_claim(wide) and (finding := self._probe_wide(j, wide, effort)):
             # The kernel's own result makes the better message, if it shows the fault too.
             with suppress(Unfair):
                 return gradient.by_probing(effort) or finding
             return finding
         return gradient.by_probing(effort)
+
+    def _is_own_claim(self, wide: Routine) -> bool:
+        """Whether `wide` is another kernel than the one under test, which the operator must answer for."""
+        claimed = self.forward.reference is None or self.backward.wide_trust == "declared"
+        return claimed and not self.backward.is_kernel(wide)
 
     def _probe_wide(self, j: int, wide: Routine, effort: float) -> Finding | None:
         """Find the elements in which the operator's wide backward disagrees with its wide forward."""
@@ -320,8 +329,9 @@ class GradientJudge:
             if own.x.size and partial.ray.signal
         }
 
-    def _hair_away(self, distance: float, rng: np.random.Generator | None = None) -> Values:
-        """With `rng`, tied elements come in a new order."""
+    def _hair_away(self, distance: float) -> Values:
+        """On the far side, tied elements come in a new order."""
+        rng = self.forward.rng if distance < 0 else None
         xs = {p.k: p.x for p in self.partials}
         hairs = {
             k: hair * rng.uniform(0.1, 1, hair.shape) if rng else hair for k, hair in self._hairs.items()

@@ -23,11 +23,13 @@ class HiddenTerms:
         """A gradient that cancels to nothing (a bias before a norm) keeps the rounding of its terms."""
         size, reach = root_mean_square(self.gradient), max(map(root_mean_square, self._inputs))
         terms = self._outputs / reach if reach else 0.0
-        if self.problem.generated and self._product > 64 and size < 2**-24 * self._outputs:
+        own = root_mean_square(self.partial.x)
+        if self.problem.generated and self._product > 64 and 16 * size * own < self._outputs:
+            # So large a scale has saturated a softmax, say, and the other inputs magnify what is left.
             return self._outputs * self._product / 16
         if not self.problem.degenerate:
             return terms if size < 2**-20 * terms else 0.0
-        if own := root_mean_square(self.partial.x):
+        if own:
             terms = max(terms, self._outputs / own)
         if size < 2**-20 * max(terms, 1):
             # The terms themselves may be large: a row with no variance is divided by a small epsilon.
@@ -36,10 +38,11 @@ class HiddenTerms:
 
     def saturated_floor(self, sensitivity: np.ndarray | None) -> float:
         """Where an output has stopped moving, a backward that reuses it errs by that output's rounding."""
-        if sensitivity is None or self.partial.x.shape not in self.partial.loss.shapes:
+        if sensitivity is None:
             return 0.0
-        saturated = 3 * root_mean_square(self.gradient) < root_mean_square(sensitivity) < self._outputs
-        return self._outputs / 4 if saturated else 0.0
+        size, movement = root_mean_square(self.gradient), root_mean_square(sensitivity)
+        reused = self.partial.x.shape in self.partial.loss.shapes
+        return self._outputs / 4 if reused and 3 * size < movement < self._outputs else 0.0
 
     def with_recomputation(self, sensitivity: np.ndarray | None, standard: Standard) -> np.ndarray | None:
         """exp(score - saved_total) errs by a float32 rounding of the score, even once it has saturated.
@@ -50,6 +53,17 @@ class HiddenTerms:
             return sensitivity
         gain = min(1, unit_roundoff(FLOAT32) / standard.row.unit_roundoff) * self._product / 16
         return np.maximum(sensitivity, gain * np.nan_to_num(np.abs(self.gradient), posinf=0))
+
+    def amplification(self) -> float:
+        """How many roundings of the inputs one rounding of a reduced output is worth.
+
+        The backward of a logsumexp reuses its output, which may be far larger than any input.
+        """
+        loss, x = self.partial.loss, self.partial.x
+        with np.errstate(all="ignore"):
+            response = np.nansum(np.abs(self.gradient * x))
+            ratio = np.nansum(np.abs(loss.cotangent * loss.base)) / response
+        return float(np.clip(np.nan_to_num(ratio), 1, 8)) if loss.base.size < x.size else 1.0
 
     @cached_property
     def _inputs(self) -> list[np.ndarray]:

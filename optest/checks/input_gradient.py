@@ -7,6 +7,7 @@ from functools import partial as bind
 import numpy as np
 
 from ..numerics.compare import Comparison, Leeway, accepts_zeros, compare, scale_of
+from ..numerics.dtypes import limits
 from ..numerics.probing import Bounds, Prober, as_columns
 from ..numerics.screening import group_size, screen_groups
 from ..numerics.sensitivity import Values
@@ -43,13 +44,19 @@ class InputGradient:
         """The second keeps the first where subgradients of zero have replaced the wide values."""
 
     def against_wide(
-        self, wide: np.ndarray, opposite: Callable[[], np.ndarray], evaluate: Callable[[Values], np.ndarray]
+        self, wide: np.ndarray, away: Callable[[float], np.ndarray], evaluate: Callable[[Values], np.ndarray]
     ) -> Finding | None:
-        """`wide` is the gradient a hair's breadth from the inputs, and `opposite` on their other side."""
+        """`wide` is the gradient a hair's breadth from the inputs, and `away` gives it at other distances."""
         self.expected = wide
         result = self._compare()
+        if not result.passed:
+            # Where the true gradient is zero, the hair itself is all there is to see.
+            with np.errstate(invalid="ignore"):
+                drift = 2 * np.abs(away(2) - wide)
+                self.expected = wide = np.where(np.abs(self.actual - wide) <= drift, self.actual, wide)
+            result = self._compare()
         if not result.passed or not np.isfinite(wide).all():
-            self.expected, other = wide.copy(), opposite()
+            self.expected, other = wide.copy(), away(-2.5)
             self.floor = scale_of(wide, self.standard, Leeway()).floor
             # Ties of three or more can look the same from two sides, but not in many places at once.
             few = 0 < result.wrong <= _FEW
@@ -199,7 +206,8 @@ class InputGradient:
             conditioning = Conditioning(
                 problem, self.partial.loss.wide, lambda args: [evaluate(args)], [base], differenced
             )
-            lenient, leeway = conditioning.settle(0, lambda leeway: self._compare(self._fitted(leeway)))
+            conditioning.weights[problem.cotangents + self.partial.k] *= self._hidden_terms().amplification()
+            lenient, leeway = conditioning.settle(0, self._compare_leniently)
             fair = (
                 not lenient.passed
                 or self._hidden_terms().vanishing_floor()
@@ -222,6 +230,15 @@ class InputGradient:
                 finding, remedy="That element is at a kink; the value shown is its nearest subgradient."
             )
         return finding
+
+    def _compare_leniently(self, leeway: Leeway) -> Comparison:
+        overflowed = ~np.isfinite(self.actual)
+        if self.problem.generated and overflowed.any() and leeway.sensitivity is not None:
+            # A term may overflow before the cotangent, or other terms, bring it back into range.
+            terms = np.maximum(np.abs(self.expected), leeway.sensitivity)
+            overflowed &= terms > float(limits(self.standard.storage).max) / 2
+            self.expected = np.where(overflowed, self.actual, self.expected)
+        return self._compare(self._fitted(leeway))
 
     def _fitted(self, leeway: Leeway) -> Leeway:
         """An element that is exactly at a kink has had its leeway: any subgradient."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -31,8 +31,8 @@ class Problem:
     reference: Routine | None = None
     wide_kernels: Sequence[Routine] = ()
     """The operator itself in wider types, best first. They may not exist."""
-    has_wide_kernels: bool = False
-    """They are known to."""
+    wide_trust: Literal["declared", "harmless", "unsafe"] = "unsafe"
+    """Whether the operator claims to have them, and if not, whether trying one can do harm."""
     contract: Contract = field(default_factory=Contract)
     tolerance: Tolerance = field(default_factory=Tolerance)
     result_names: Sequence[str] = ()

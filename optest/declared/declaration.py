@@ -166,9 +166,12 @@ class Declaration:
             Inputs(list(arrays), (None,) * len(arrays)), list(arrays.values()), list(arrays), attrs
         )
         problem = subject.problem(call, framework, Device(place.name, place.index), record, seed)
-        problem.has_wide_kernels = FLOAT64 in self.dtypes and all(
-            t.dtype is None or not is_inexact(t.dtype) for t in self.space.tensors.values()
-        )
+        mixed = any(t.dtype is not None and is_inexact(t.dtype) for t in self.space.tensors.values())
+        if FLOAT64 in self.dtypes and not mixed:
+            problem.wide_trust = "declared"
+        elif self["backward"] is None and not framework.compiles_each_shape:
+            # Differentiated code checks its dtypes, and a wide backward saves most of the runs.
+            problem.wide_trust = "harmless"
         return problem
 
 

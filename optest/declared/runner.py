@@ -76,7 +76,8 @@ class Runner:
 
     def planned(self, check: str, seed: int) -> Outcome:
         self.require_runnable(check)
-        drafts = planned(self.space, self.dtype, seed, check != "output", self.finite)
+        few_shapes = get_framework(self.declaration["framework"]).compiles_each_shape
+        drafts = planned(self.space, self.dtype, seed, check != "output", self.finite, few_shapes)
         for done, draft in enumerate(drafts):
             show_progress(f"{check} cases", done, len(drafts))
             if failure := self.try_draft(draft, check):

@@ -30,6 +30,8 @@ class Framework(ABC):
     """Whether `vjp` is implemented."""
     has_views = False
     """Whether `view` and `layout` are implemented, which the layout and fence checks need."""
+    compiles_each_shape = False
+    """Whether a new shape or dtype is so costly that fewer should be generated."""
     reduces_half_in_float32 = False
     """Whether a dot product of half-precision GPU arrays is accumulated in float32."""
     unfenced = "the kernel's allocations"

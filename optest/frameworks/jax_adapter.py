@@ -15,6 +15,7 @@ from .patching import patched_angles
 class Adapter(Framework):
     name = "jax"
     differentiates = True
+    compiles_each_shape = True
 
     def owns(self, value: object) -> bool:
         return isinstance(value, jax.Array)

@@ -1,6 +1,6 @@
 """The cases that every declaration gets."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from .recipes import NEAR_ZERO, NONFINITE
 from .space import Draft, Space
 from .tensor import Between, OneOf
 
+FEW_SIZES = (0, 1, 2, 32, 129, 513, 4099)
 GRADIENT_SIZES = (0, 1, 2, 3, 8, 17, 32, 33, 65, 128, 129, 257, 513, 1025, 4099)
 SIZES = tuple(
     sorted({*GRADIENT_SIZES, 4, 7, 16, 31, 63, 64, 127, 255, 256, 511, 512, 1023, 1024, 2048, 2049, 4096})
@@ -21,11 +22,14 @@ _SEPARATELY = 3
 """How many inputs get cases in which only they are unusual."""
 
 
-def planned(space: Space, dtype: np.dtype, seed: int, gradient: bool, finite: bool) -> list[Draft]:
+def planned(
+    space: Space, dtype: np.dtype, seed: int, gradient: bool, finite: bool, few_shapes: bool = False
+) -> list[Draft]:
     """Ordinary values come first, so that a plain fault is reported plainly."""
     rng, seen = np.random.default_rng(seed), set()
     drafts: list[Draft] = []
-    for position, draft in enumerate(_drafts(space, dtype, gradient, finite)):
+    sizes = FEW_SIZES if few_shapes else GRADIENT_SIZES if gradient else SIZES
+    for position, draft in enumerate(_drafts(space, dtype, gradient, finite, sizes)):
         key = repr((draft.sizes, draft.recipes, draft.attrs, draft.collapsed))
         attrs = {name: sample_attr(rule, rng) for name, rule in space.sampled.items()}
         collapsed = {
@@ -68,7 +72,9 @@ def _sizes(space: Space, wanted: Mapping[str, int], others: int = 3) -> dict[str
     return {name: rule.nearest(wanted.get(name, rest[name])) for name, rule in space.free.items()}
 
 
-def _drafts(space: Space, dtype: np.dtype, gradient: bool, finite: bool) -> Iterator[Draft]:
+def _drafts(
+    space: Space, dtype: np.dtype, gradient: bool, finite: bool, ladder: Sequence[int]
+) -> Iterator[Draft]:
     names = list(space.free)
     innermost = next(
         (dims[-1] for t in space.tensors.values() if (dims := t.dims) and dims[-1] in names), None
@@ -78,7 +84,7 @@ def _drafts(space: Space, dtype: np.dtype, gradient: bool, finite: bool) -> Iter
     for name, rule in space.sampled.items():
         for value in rule.values if isinstance(rule, OneOf) else (rule.low, rule.high):
             yield Draft(base, attrs={name: value})
-    yield from _size_drafts(space, gradient)
+    yield from _size_drafts(space, ladder)
     inputs = list(space.tensors)
     floats = [name for name, t in space.tensors.items() if t.dtype is None or is_inexact(t.dtype)] or inputs
 
@@ -126,12 +132,10 @@ def _drafts(space: Space, dtype: np.dtype, gradient: bool, finite: bool) -> Iter
             yield from (*each(recipe), Draft(base, dict.fromkeys(floats, recipe)))
 
 
-def _size_drafts(space: Space, gradient: bool) -> Iterator[Draft]:
+def _size_drafts(space: Space, ladder: Sequence[int]) -> Iterator[Draft]:
     names = list(space.free)
     for k, (name, rule) in enumerate(space.free.items()):
-        sizes: tuple[int, ...] = GRADIENT_SIZES if gradient else SIZES
-        if len(names) > 3:
-            sizes = (0, 1, *sizes[2 + k % 3 :: 3])
+        sizes = (0, 1, *ladder[2 + k % 3 :: 3]) if len(names) > 3 else ladder
         extremes = rule.values if isinstance(rule, OneOf) else [rule.high] if rule.high else []
         yield from (Draft(_sizes(space, {name: size})) for size in (*sizes, *extremes))
     for size in (1, 32, 35, 131):
