@@ -3,9 +3,9 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from optest_ops import fc, fc_grad
 
 from optest import UsageError, require_place
+from optest_ops import fc, fc_grad
 
 X, W, BIAS = np.ones((2, 3), np.float32), np.ones((3, 4), np.float32), np.ones(4, np.float32)
 

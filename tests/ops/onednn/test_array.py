@@ -7,9 +7,9 @@ import pickle
 
 import numpy as np
 import pytest
-from optest_ops import onednn
 
 from optest import UsageError
+from optest_ops import onednn
 
 FORMATS = ["nchw", "nhwc", "nChw4c", "nChw8c", "nChw16c"]
 CHANNELS = [1, 3, 8, 9, 16, 19, 33]

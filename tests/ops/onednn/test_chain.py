@@ -4,11 +4,11 @@ import itertools
 from types import SimpleNamespace
 
 import numpy as np
-import optest_ops
 import pytest
-from optest_ops import onednn
 
+import optest_ops
 from optest import check_grad, check_output
+from optest_ops import onednn
 
 from ..conv.reference import conv2d as conv2d_reference
 from ..dense.reference import fc as fc_reference

@@ -1,9 +1,9 @@
 """The kernels on generated inputs, plain and in blocks."""
 
 import numpy as np
-from optest_ops import onednn
 
 from optest import OneOf, OpTest, Size, Tensor
+from optest_ops import onednn
 
 from ..conv.reference import conv2d
 from ..dense import test_declared as fc

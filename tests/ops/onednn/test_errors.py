@@ -7,10 +7,10 @@ import sys
 
 import numpy as np
 import pytest
-from optest_ops import onednn
-from optest_ops.onednn import library
 
 from optest import Unsupported, UsageError, require_place
+from optest_ops import onednn
+from optest_ops.onednn import library
 
 X, FILTER, W = (
     np.ones((2, 3, 4, 4), np.float32),

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from optest_ops import onednn
-from optest_ops.onednn import library
 
 from optest import assert_close
+from optest_ops import onednn
+from optest_ops.onednn import library
 
 from ..conv.reference import conv2d as conv2d_reference
 from ..dense.reference import fc as fc_reference

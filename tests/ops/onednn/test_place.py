@@ -4,11 +4,11 @@ import ctypes
 
 import numpy as np
 import pytest
+
+from optest import KernelError, OpTest, check_output
 from optest_ops import onednn
 from optest_ops.onednn import array as arrays
 from optest_ops.onednn import library
-
-from optest import KernelError, OpTest, check_output
 
 
 def relu_reference(x):
