@@ -74,21 +74,39 @@ class InputGradient:
         limit, progress = self.standard.limits.aggregate, bind(show_progress, f"probing {self.subject}")
         found = screen_groups(prober, self.actual.reshape(-1), self.floor, limit, most, partial.rng, progress)
         bounds = prober.measure(as_columns(prober.structure, found.chosen * 1.0, _COLUMNS))
-        self.expected, self.judged = (
-            self.actual.copy(),
-            None if len(bounds.indices) == size else bounds.indices,
-        )
+        finding = self._judge_measured(prober, bounds)
+        if finding and self.judged is not None and 2 * finding.wrong > self.judged.size:
+            return self._with_every_element(prober) or finding
+        if finding or effort < 1:
+            return finding
+        self._note_coverage(bounds, found.group_size if self.floor else 1)
+        # Kinks make whole groups doubtful. Generated cases are many, so each need not be followed to its end.
+        return self._follow_up(prober, found.unexplained, 0 if self.problem.generated else most // 16)
+
+    def _follow_up(self, prober: Prober, pending: np.ndarray, budget: int) -> Finding | None:
+        """Measure singly, in batches, up to `budget` of each part's `pending` elements."""
+        for _ in range(budget // _COLUMNS):
+            if not pending.any():
+                break
+            bounds = prober.measure(as_columns(prober.structure, pending * 1.0, _COLUMNS))
+            pending[bounds.indices] = False
+            if finding := self._judge_measured(prober, bounds):
+                return finding
+        if pending.any() and not self.problem.generated:
+            self.problem.record.note(
+                f"To bound the work, only some doubtful elements of {self.subject} were measured singly."
+            )
+        return None
+
+    def _judge_measured(self, prober: Prober, bounds: Bounds) -> Finding | None:
+        self.expected = self.actual.copy()
+        self.judged = None if len(bounds.indices) == self.actual.size else bounds.indices
         self._accept(prober, bounds)
         self.floor = scale_of(self.expected, self.standard, Leeway()).floor
         result = self._compare()
         if not result.passed and self._look_closely(prober):
             result = self._compare()
-        finding = self._conclude(result, *self._remeasurement(prober, bounds), differenced=True)
-        if finding and self.judged is not None and 2 * finding.wrong > self.judged.size:
-            return self._with_every_element(prober) or finding
-        if not finding and effort == 1:
-            self._note_coverage(bounds, found.group_size if self.floor else 1, found.unexplained)
-        return finding
+        return self._conclude(result, *self._remeasurement(prober, bounds), differenced=True)
 
     def _with_every_element(self, prober: Prober) -> Finding | None:
         """A plainly wrong gradient's pattern shows only in the whole array, if that is cheap to measure."""
@@ -250,16 +268,12 @@ class InputGradient:
     def _hidden_terms(self) -> HiddenTerms:
         return HiddenTerms(self.problem, self.partial, self.expected)
 
-    def _note_coverage(self, bounds: Bounds, size: int, unexplained: int) -> None:
+    def _note_coverage(self, bounds: Bounds, size: int) -> None:
         record = self.problem.record
         if size > group_size(self.standard.limits.aggregate):
             record.note(
                 f"To bound the work, {self.subject} was probed in groups of {size:,}: "
                 "a small error in a single element could hide in one."
-            )
-        if unexplained:
-            record.note(
-                f"In {self.subject}, only the groups furthest out had their elements measured singly."
             )
         blurred = bounds.noise > np.maximum(np.abs(self.expected.reshape(-1)[bounds.indices]), self.floor) / 4
         if blurred.any() and not self._hidden_terms().vanishing_floor():

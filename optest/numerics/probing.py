@@ -90,7 +90,7 @@ class Prober:
         steeper = sum(total(np.maximum(0, 0.98 * np.abs(first) - np.abs(second))) for first, second in sides)
         singular = steeper > 2 * noise + 1e-3 * total(np.abs(near.left) + np.abs(near.right))
         singular |= total(near.undefined * 1.0) > 0
-        singular |= total(self._between_ties(indices, near)) > 2 * noise + unit * 2**-17
+        singular |= total(self._between_ties(indices)) > 2 * noise + unit * 2**-17
         singular |= total(roughness(line, self.base, near, self.noise)) > 0.1 * total(np.abs(near.right))
         bend = total(near.one_sided * np.abs(sides[1][1] - sides[1][0]))
         # At the edge of the domain a slope may converge too slowly for any step, as that of x ** 1.1 does.
@@ -98,7 +98,7 @@ class Prober:
         truncation = total(np.abs((twice.left + twice.right) / 4 - (near.left + near.right) / 2))
         return np.where(singular, np.inf, 3 * bend + truncation)
 
-    def _between_ties(self, indices: np.ndarray, near: Slopes) -> np.ndarray:
+    def _between_ties(self, indices: np.ndarray) -> np.ndarray:
         """Slopes that neither side shows: the middle one of three equal values may be the median."""
         flat = self.x.reshape(-1)
         tied = np.isin(flat, flat[indices])
@@ -107,8 +107,10 @@ class Prober:
             return np.zeros_like(self.base)
         apart = (flat + tied * self.steps * np.linspace(0.5, 1, flat.size)).reshape(self.x.shape)
         line = self._line(apart, indices, self.steps[indices])
-        secant = np.nan_to_num((line(2) - line(-2)) / 4, posinf=0, neginf=0)
-        return np.abs(secant - np.clip(secant, np.minimum(*near[:2]), np.maximum(*near[:2])))
+        before, start, end, after = map(line, (-3, -2, 2, 3))
+        secant, outer = (end - start) / 4, (start - before, after - end)
+        excess = np.abs(secant - np.clip(secant, np.minimum(*outer), np.maximum(*outer)))
+        return np.nan_to_num(excess * (excess > 2**-8 * np.abs(secant)), posinf=0)
 
     def _line(
         self, start: np.ndarray, indices: np.ndarray, shifts: np.ndarray

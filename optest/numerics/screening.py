@@ -17,8 +17,8 @@ class Screening(NamedTuple):
     chosen: np.ndarray
     """Flat flags: the suspects, and a sample of the rest."""
     group_size: int
-    unexplained: int
-    """Groups that were out by more than rounding, but by less than those whose elements were chosen."""
+    unexplained: np.ndarray
+    """Flat flags: the rest of the groups that were out by more than rounding, as those with kinks are."""
 
 
 def group_size(aggregate_limit: float) -> int:
@@ -39,7 +39,7 @@ def screen_groups(
     members = prober.structure.members
     width = members.shape[1]
     if width <= min(_SINGLES, most_groups):
-        return Screening(np.ones(gradient.size, bool), 1, 0)
+        return Screening(np.ones(gradient.size, bool), 1, np.zeros(gradient.size, bool))
     chosen = ~np.isfinite(gradient) | (prober.steps == 0) & (gradient != 0)
     values = np.where(chosen, 0, gradient)
     shifts = np.where(chosen, 0, prober.steps)
@@ -69,6 +69,7 @@ def screen_groups(
     for group, start in enumerate(starts):
         progress(group, len(starts))
         scores[:, group] = score(np.full(len(members), start), min(size, width), everyone)
+    doubtful = scores > 1
     for _ in range(_ROUNDS if most_groups > _ROUNDS else 1):
         worst, active = scores.argmax(1), scores.max(1) > 1
         if not active.any():
@@ -81,4 +82,6 @@ def screen_groups(
         positions = np.minimum(first[:, None] + np.arange(count), width - 1)
         chosen[np.take_along_axis(ordered, positions, 1)[active]] = True
     chosen[ordered[:, np.linspace(0, width - 1, min(_SAMPLE, most_groups)).astype(int)]] = True
-    return Screening(chosen, min(size, width), int(np.count_nonzero(scores > 1)))
+    unexplained = np.zeros(gradient.size, bool)
+    unexplained[ordered] = doubtful[:, np.arange(width) // size]
+    return Screening(chosen, min(size, width), unexplained & ~chosen)

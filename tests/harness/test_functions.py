@@ -300,3 +300,17 @@ def test_conditioning_never_excuses_rubbish():
 def test_mistakes_say_what_to_write(call, message):
     with pytest.raises(UsageError, match=message):
         call(normal(20))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_equal_values_are_no_excuse_where_the_function_is_smooth(seed):
+    def backward(grad, x):
+        result = softmax_backward(grad, x)
+        result[2, 5] += 0.3 * np.abs(result).max()
+        return result
+
+    x = (normal(4, 12, seed=seed).round() * 2).astype("float16")
+    error = failure(
+        check_grad, in_wide(softmax), (x,), backward=in_wide(backward), reference=softmax, seed=seed
+    )
+    assert (error.findings[0].kind, error.findings[0].index) == ("values", (2, 5))
