@@ -14,10 +14,11 @@ import argparse
 import multiprocessing
 import os
 import sys
+import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -115,32 +116,29 @@ IN_FLOAT64: dict[str, Callable] = {
 }
 
 
-def score_case(batch: str, case_id: str, options: argparse.Namespace) -> list[Row]:
+def score_case(batch: str, case_id: str, seed: int, options: argparse.Namespace) -> list[Row]:
     warnings.simplefilter("ignore")
     case = corpus.load(batch)[case_id]
     trials = [(name, checker, dtype) for name, checker in IN_EACH_DTYPE.items() for dtype in case.dtypes]
     trials += [(name, checker, "float64") for name, checker in IN_FLOAT64.items()]
     rows = []
     for name, checker, dtype in trials:
-        if options.optest_only and name != "optest":
+        if name != "optest" and seed >= options.peer_seeds:
             continue
-        wrong_seeds, crash, most_used = [], "", 0.0
-        for seed in range(options.seeds):
-            try:
-                passed, used = checker(case, dtype, seed, options.device)
-            except NotApplicable:
-                break
-            except Exception as error:
-                passed, used, crash = not case.is_right, 0.0, f"{type(error).__name__}: {error}"
-            most_used = max(most_used, used)
-            if passed != case.is_right:
-                wrong_seeds.append(seed)
-        else:
-            rows.append(Row(name, f"{batch}-{case_id}", dtype, case.is_right, wrong_seeds, crash, most_used))
+        crash = ""
+        try:
+            passed, used = checker(case, dtype, seed, options.device)
+        except NotApplicable:
+            continue
+        except Exception as error:
+            passed, used, crash = not case.is_right, 0.0, f"{type(error).__name__}: {error}"
+        wrong_seeds = [] if passed == case.is_right else [seed]
+        rows.append(Row(name, f"{batch}-{case_id}", dtype, case.is_right, wrong_seeds, crash, used))
     return rows
 
 
-def score(options: argparse.Namespace) -> list[Row]:
+def score(options: argparse.Namespace) -> tuple[list[Row], int]:
+    """The rows, and how many seeds were finished in time."""
     chosen = [
         (batch, case)
         for batch in options.batch or corpus.batches()
@@ -151,10 +149,33 @@ def score(options: argparse.Namespace) -> list[Row]:
         sys.exit(f"No case on {options.device} has a name that holds any of {options.name}.")
     for framework in {case.framework for _, case in chosen}:
         corpus.require_device(framework, options.device)
-    # A forked child cannot use CUDA or JAX's threads.
-    with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool:
-        futures = [pool.submit(score_case, batch, case.id, options) for batch, case in chosen]
-        return [row for future in futures for row in future.result()]
+    deadline, merged, done = time.monotonic() + options.seconds, {}, 0
+    with ExitStack() as stack:
+        # A forked child cannot use CUDA or JAX's threads. A case keeps to one worker, which compiles it once.
+        pools = [
+            stack.enter_context(multiprocessing.get_context("spawn").Pool(1)) for _ in range(options.workers)
+        ]
+        rounds = [
+            [
+                pools[k % len(pools)].apply_async(score_case, (batch, case.id, seed, options))
+                for k, (batch, case) in enumerate(chosen)
+            ]
+            for seed in range(options.seeds)
+        ]
+        with suppress(multiprocessing.TimeoutError):
+            for results in rounds:
+                for row in [
+                    row for result in results for row in result.get(max(0, deadline - time.monotonic()))
+                ]:
+                    old = merged.get(row[:3], row._replace(wrong_seeds=[]))
+                    used = max(old.tolerance_used, row.tolerance_used)
+                    merged[row[:3]] = Row(
+                        *row[:4], old.wrong_seeds + row.wrong_seeds, old.crash or row.crash, used
+                    )
+                done += 1
+    if not done:
+        sys.exit("Not one seed was finished in time.")
+    return list(merged.values()), done
 
 
 def tally(rows: list[Row], is_right: bool, by_kernel: bool = False) -> str:
@@ -204,7 +225,8 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--name", action="append", help="only cases whose id holds this text")
     parser.add_argument("--workers", type=int, default=1, help="how many processes share the cases")
-    parser.add_argument("--optest-only", action="store_true", help="leave the other checkers out")
+    parser.add_argument("--peer-seeds", type=int, default=1, help="how many the other checkers get")
+    parser.add_argument("--seconds", type=float, default=86400, help="report the seeds finished by then")
     options = parser.parse_args()
     if min(options.seeds, options.workers) < 1:
         parser.error("--seeds and --workers must be at least 1.")
@@ -213,7 +235,7 @@ def main() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
     try:
-        rows = score(options)
+        rows, seeds = score(options)
     except optest.Unsupported as reason:
         sys.exit(str(reason))
     by_checker = {
@@ -222,10 +244,13 @@ def main() -> None:
         if (own := [row for row in rows if row.checker == checker])
     }
     for checker, own in by_checker.items():
-        for line in details(checker, own, options.seeds):
+        for line in details(checker, own, seeds if checker == "optest" else min(seeds, options.peer_seeds)):
             print(line)
     print(*closest_calls(by_checker["optest"]), sep="\n")
-    print(f"\nWorst of {options.seeds} seed(s) on {options.device}. A crash counts as a wrong verdict.")
+    print(
+        f"\nOn {options.device}: optest's worst of {seeds} seed(s), the others' of {min(seeds, options.peer_seeds)}."
+    )
+    print("A crash counts as a wrong verdict.")
     print(*table(by_checker), sep="\n")
 
 

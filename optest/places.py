@@ -1,7 +1,6 @@
 """Places where kernels run, and the libraries that kernels need there."""
 
 import ctypes
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -110,7 +109,7 @@ def selectors() -> set[str]:
 def _cuda_devices() -> Sequence[str]:
     # Importing CuPy takes longer than most tests, and is pointless without a driver.
     try:
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        ctypes.CDLL("libcuda.so.1")
     except OSError:
         raise Unsupported("No CUDA device was found: this machine has no NVIDIA driver.") from None
     return get_framework("cupy").devices("cuda")

@@ -66,8 +66,13 @@ class Arena:
         memory, guard, size = self._blocks.popleft()
         self._held -= size
         pattern = POISON.to_bytes(2, "little") * (guard // 2 + 1)
+        # Each read from a GPU is a wait, so a small block is fetched whole.
+        whole = self.framework.to_numpy(memory) if size <= 2**16 else None
         for side, start in (("before the start", 0), ("past the end", guard + size)):
-            band = self.framework.to_numpy(self.framework.view(memory, _BYTE, (guard,), (1,), start))
+            if whole is None:
+                band = self.framework.to_numpy(self.framework.view(memory, _BYTE, (guard,), (1,), start))
+            else:
+                band = whole[start : start + guard]
             if band.tobytes() != pattern[start % 2 : start % 2 + guard]:
                 self._breaches.append(f"{side} of a buffer of {size:,} bytes")
 

@@ -9,12 +9,7 @@ import numpy as np
 from ..errors import Unsupported
 from .base import Allocate, Array, Device, Framework
 from .patching import patched_angles
-
-_WAIT = """
-extern "C" __global__ void hold(long long cycles) {
-    for (long long start = clock64(); clock64() - start < cycles;) {}
-}
-"""
+from .streams import hold_stream
 
 
 class Adapter(Framework):
@@ -76,10 +71,10 @@ class Adapter(Framework):
 
     @contextmanager
     def side_stream(self, device: Device, delay: float) -> Iterator[None]:
-        stream, hold, cycles_per_second = _side_stream(device.number)
+        stream = _side_stream(device.number)
         cupy.cuda.get_current_stream().synchronize()
         with stream:
-            hold((1,), (1,), (np.int64(delay * cycles_per_second),))
+            hold_stream(stream.ptr, delay)
             try:
                 yield
             finally:
@@ -93,6 +88,6 @@ class Adapter(Framework):
 
 
 @cache
-def _side_stream(number: int) -> tuple[Any, Any, float]:
-    clock_khz = cupy.cuda.Device(number).attributes["ClockRate"]
-    return cupy.cuda.Stream(non_blocking=True), cupy.RawKernel(_WAIT, "hold"), clock_khz * 1e3
+def _side_stream(number: int) -> Any:
+    """One for each device, made while that device is current."""
+    return cupy.cuda.Stream(non_blocking=True)

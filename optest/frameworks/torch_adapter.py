@@ -10,9 +10,9 @@ from ..errors import Unsupported
 from ..numerics.dtypes import as_dtype
 from .base import Allocate, Array, Device, Framework
 from .patching import patched, patched_angles
+from .streams import hold_stream
 
 _EMPTIES = [(torch, "empty"), (torch, "empty_like"), (torch, "empty_strided"), (torch.Tensor, "new_empty")]
-_CYCLES_PER_SECOND = 2e9
 _empty = torch.empty
 
 
@@ -138,7 +138,7 @@ def _over(memory: Array, dtype: Any, shape: Sequence[int], strides: Sequence[int
 def _held_stream(number: int, delay: float) -> Iterator[None]:
     torch.cuda.synchronize(number)
     with torch.cuda.stream(_side_stream(number)):
-        torch.cuda._sleep(int(delay * _CYCLES_PER_SECOND))
+        hold_stream(_side_stream(number).cuda_stream, delay)
         try:
             yield
         finally:
