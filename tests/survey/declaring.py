@@ -3,9 +3,10 @@
 from fnmatch import fnmatch
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 
-from optest import KernelError, OpTest
+from optest import Case, KernelError, OpTest
 
 from .operators import OPERATORS
 
@@ -20,10 +21,14 @@ class Fault(NamedTuple):
     """Patterns, with spaces between, for names such as "grad-cpu-float16"."""
     reason: str
     """The smallest input, as reproduced without optest."""
+    rare: bool = False
+    """Generated cases meet the fault for some seeds only, so their tests may pass."""
+    inputs: dict | None = None
+    """Values on which a rare fault of a float16 gradient always shows. They get a test of their own."""
 
 
 def declare(module, framework, kernels, members=None, faults=()):
-    """Add the classes to `module`, a module's globals. `members` has, by operator, what this library changes."""
+    """Add the classes to the globals `module`. `members` has, by operator, what this library changes."""
     for name, kernel in kernels.items():
         body = {"op": kernel, "framework": framework, "dtypes": DTYPES, "__module__": module["__name__"]}
         title = f"Test{name.title().replace('_', '')}"
@@ -34,6 +39,17 @@ def declare(module, framework, kernels, members=None, faults=()):
 
 
 def _expect(cls, fault):
+    if fault.inputs:
+        case = Case(
+            {name: np.array(values, "float16") for name, values in fault.inputs.items()}, check="grad"
+        )
+
+        @pytest.mark.xfail(reason=fault.reason, raises=KernelError, strict=True)
+        def test_known_case(self):
+            cls.replay(case, place="cpu")
+
+        cls.test_known_case = test_known_case
+
     for test in vars(cls).values():
         if not (tags := getattr(test, "optest_tags", None)):
             continue
@@ -44,4 +60,6 @@ def _expect(cls, fault):
             for c in (("output", "grad") if fuzzes else [tags["check"]])
         ]
         if any(fnmatch(name, pattern) for name in names for pattern in fault.tests.split()):
-            pytest.mark.xfail(reason=fault.reason, raises=KernelError, strict=not fuzzes)(test)
+            pytest.mark.xfail(reason=fault.reason, raises=KernelError, strict=not (fuzzes or fault.rare))(
+                test
+            )

@@ -1,4 +1,4 @@
-"""JAX's operators, compiled, and their gradients by its autodiff."""
+"""JAX's operators, compiled, and their gradients by its autodiff. The faults are those of 0.10 on the CPU."""
 
 import pytest
 
@@ -57,6 +57,44 @@ COMPILED = {
     name: jax.jit(kernel, static_argnames=["axis"] if name in WITH_AXIS else [])
     for name, kernel in KERNELS.items()
 }
-FAULTS = []
+HALF_GRAD = "grad-cpu-*16"
+FLOAT16_GRAD = "grad-cpu-float16"
+FAULTS = [
+    Fault("sinc", "grad-*", "Cancellation: in float32 the slope at 1e-4 is -1.4e-3, not -3.3e-4."),
+    Fault("sinc", "output-cpu-float16", "Overflow inside: sinc(30000) is NaN."),
+    Fault("atan2", "output-cpu-float32 output-cpu-bfloat16", "atan2(1e-38, 1e-38) is NaN."),
+    Fault("power", "grad-*", "The slope in x at (0, 0) is NaN, although x ** 0 is constant."),
+    Fault("std", "grad-*", "The gradient at [1, 1] is NaN, which is no subgradient."),
+    Fault("norm", "grad-*", "The gradient at [0, 0] is NaN, which is no subgradient."),
+    Fault("standardize", "*", "Cancellation: float32 [10000, 10001] gives [-158, 158], not [-1, 1]."),
+    Fault("std", "output-cpu-float16", "Overflow inside: std([300, -300]) is inf."),
+    Fault("norm", "output-cpu-float16", "Overflow inside: norm([300, 400]) is inf."),
+    Fault("asinh", FLOAT16_GRAD, "Overflow inside: the slope at 256 is 0, not 0.0039."),
+    Fault("atan2", FLOAT16_GRAD, "Overflow inside: the slope in x at (1, 256) is 0, not 0.0039."),
+    Fault("divide", FLOAT16_GRAD, "Overflow inside: the slope in y at (0.002, 0.002) is -inf, not -500."),
+    Fault("hypot", FLOAT16_GRAD, "Overflow inside: the gradient at (0.001, 0.003) is NaN."),
+    Fault("softmax", FLOAT16_GRAD, "Underflow inside: the sum's gradient at 8,192 zeros is 1/8192, not 0."),
+    Fault(
+        "rsqrt",
+        FLOAT16_GRAD,
+        "Overflow inside: the slope at 6.1e-4 is -inf, not -33,200.",
+        rare=True,
+        inputs={"x": [6.1e-4] * 16},
+    ),
+    Fault(
+        "logcumsumexp",
+        HALF_GRAD,
+        "In bfloat16 the last output's gradient at [256, 256] is [1, 1], not halves.",
+    ),
+    Fault("take", HALF_GRAD, "Narrow accumulator: in bfloat16, a row taken 512 times has a gradient of 256."),
+    Fault("index_add", "output-cpu-*16", "Narrow accumulator: in bfloat16, 512 rows of ones add up to 256."),
+]
+BROADCAST_SUM = (
+    "Narrow accumulator: in bfloat16, cotangents [256] + [1] * 31 give a broadcast y 256, not 287."
+)
+FAULTS += [
+    Fault(name, HALF_GRAD, BROADCAST_SUM, rare=True)
+    for name in ("multiply", "divide", "maximum", "remainder", "atan2", "hypot", "logaddexp", "where")
+]
 
 declare(globals(), "jax", COMPILED, faults=FAULTS)
