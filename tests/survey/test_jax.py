@@ -2,7 +2,7 @@
 
 import pytest
 
-from .declaring import declare
+from .declaring import Fault, declare
 from .operators import EPS, TOP
 
 jax = pytest.importorskip("jax")
@@ -47,7 +47,7 @@ KERNELS = {
     "median": lambda x: jnp.median(x, -1),
     "top_k": lambda x: lax.top_k(x, TOP)[0],
     "max_pool": lambda x: pool(x, -jnp.inf, lax.max),
-    "avg_pool": lambda x: pool(x, 0.0, lax.add) / 9,
+    "avg_pool": lambda x: (pool(x.astype("float32"), 0.0, lax.add) / 9).astype(x.dtype),
     "take": lambda x, index: x[index],
     "index_add": lambda x, index, rows: x.at[index].add(rows),
     "where": lambda x, y, mask: jnp.where(mask, x, y),

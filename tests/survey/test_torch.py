@@ -43,6 +43,13 @@ FAULTS = [
     ),
     Fault("layer_norm", HALF_GRAD, "Narrow accumulator: in bfloat16, 512 rows give a bias gradient of 256."),
     Fault("batch_norm", HALF_GRAD, "The mean is rounded: bfloat16 [256, 258] gives [0, 1.41], not [-1, 1]."),
+    Fault(
+        "attention",
+        "grad-cpu-float32",
+        "After manual_seed(0), with q, k, v = randn(3, 1, 1, 12, 8) and k + 2048, the flash kernel's "
+        "first dq is -0.041. The math kernel's is 0.042, as in float64.",
+        rare=True,
+    ),
     Fault("take", HALF_GRAD, "Narrow accumulator: in bfloat16, a row taken 512 times has a gradient of 256."),
     Fault("index_add", "output-cpu-*16", "Narrow accumulator: in bfloat16, 512 rows of ones add up to 256."),
 ]
