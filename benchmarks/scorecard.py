@@ -248,7 +248,8 @@ def main() -> None:
             print(line)
     print(*closest_calls(by_checker["optest"]), sep="\n")
     print(
-        f"\nOn {options.device}: optest's worst of {seeds} seed(s), the others' of {min(seeds, options.peer_seeds)}."
+        f"\nOn {options.device}: optest's worst of {seeds} seed(s), "
+        f"the others' of {min(seeds, options.peer_seeds)}."
     )
     print("A crash counts as a wrong verdict.")
     print(*table(by_checker), sep="\n")

@@ -37,6 +37,9 @@ def inputs_at(finding: Finding, names: Sequence[str], args: Values) -> str:
     alike = [
         (name, x) for name, x in zip(names, args, strict=True) if x is not None and x.shape == finding.shape
     ]
+    # Beside a larger input of another shape, the match is likely to be chance.
+    if any(x is not None and x.size >= max(2, finding.total) and x.shape != finding.shape for x in args):
+        return ""
     return ", ".join(f"{name}={widen(x[index]).item():.9g}" for name, x in alike)
 
 

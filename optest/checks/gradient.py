@@ -241,17 +241,13 @@ class GradientJudge:
             )
         if wide is self.backward.reference:
             self.trusts_reference = False
-        elif self._is_own_claim(wide) and (finding := self._probe_wide(j, wide, effort)):
-            # The kernel's own result makes the better message, if it shows the fault too.
-            with suppress(Unfair):
-                return gradient.by_probing(effort) or finding
-            return finding
-        return gradient.by_probing(effort)
+        finding = gradient.by_probing(effort)
+        return finding or (self._probe_wide(j, wide, effort) if self._is_own_claim(wide) else None)
 
     def _is_own_claim(self, wide: Routine) -> bool:
         """Whether `wide` is another kernel than the one under test, which the operator must answer for."""
         claimed = self.forward.reference is None or self.backward.wide_trust == "declared"
-        return claimed and not self.backward.is_kernel(wide)
+        return claimed and wide is not self.backward.reference and not self.backward.is_kernel(wide)
 
     def _probe_wide(self, j: int, wide: Routine, effort: float) -> Finding | None:
         """Find the elements in which the operator's wide backward disagrees with its wide forward."""

@@ -44,14 +44,19 @@ class HiddenTerms:
         reused = self.partial.x.shape in self.partial.loss.shapes
         return self._outputs / 4 if reused and 3 * size < movement < self._outputs else 0.0
 
-    def with_recomputation(self, sensitivity: np.ndarray | None, standard: Standard) -> np.ndarray | None:
-        """exp(score - saved_total) errs by a float32 rounding of the score, even once it has saturated.
-
-        Only generated cases get this, for there others at a normal scale hold the kernel to the full rule.
-        """
-        if sensitivity is None or not self.problem.generated:
+    def raised(self, sensitivity: np.ndarray | None, standard: Standard) -> np.ndarray | None:
+        if sensitivity is None:
+            return None
+        # The terms of a sum may each be subnormal, and rounded by a whole step.
+        terms = max(1, self.partial.loss.base.size / self.gradient.size)
+        sensitivity = np.maximum(
+            sensitivity, (self.gradient != 0) * standard.smallest_normal * math.sqrt(terms)
+        )
+        if not self.problem.generated:
             return sensitivity
-        gain = min(1, unit_roundoff(FLOAT32) / standard.row.unit_roundoff) * self._product / 16
+        # exp(score - saved_total) errs by a float32 rounding of the score, even once it has saturated. Only
+        # generated cases get this, for there others at a normal scale hold the kernel to the full rule.
+        gain = min(1 / 16, 4 * unit_roundoff(FLOAT32) / standard.limits.aggregate) * self._product
         return np.maximum(sensitivity, gain * np.nan_to_num(np.abs(self.gradient), posinf=0))
 
     def amplification(self) -> float:

@@ -1,6 +1,8 @@
 """Judges the gradient of one input, against a wide backward or against measurements of the forward."""
 
+import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial as bind
 
@@ -73,8 +75,11 @@ class InputGradient:
         most = max(4, int(effort * _WORK / 2 / work_of_one_run(partial.x, partial.loss.shapes)))
         limit, progress = self.standard.limits.aggregate, bind(show_progress, f"probing {self.subject}")
         found = screen_groups(prober, self.actual.reshape(-1), self.floor, limit, most, partial.rng, progress)
-        bounds = prober.measure(as_columns(prober.structure, found.chosen * 1.0, _COLUMNS))
-        finding = self._judge_measured(prober, bounds)
+        columns = as_columns(prober.structure, found.chosen * 1.0, _COLUMNS)
+        finding = self._plain_fault(prober, columns) if found.unexplained.mean() > 0.5 else None
+        if finding is None:
+            bounds = prober.measure(columns)
+            finding = self._judge_measured(prober, bounds)
         if finding and self.judged is not None and 2 * finding.wrong > self.judged.size:
             return self._with_every_element(prober) or finding
         if finding or effort < 1:
@@ -82,6 +87,19 @@ class InputGradient:
         self._note_coverage(bounds, found.group_size if self.floor else 1)
         # Kinks make whole groups doubtful. Generated cases are many, so each need not be followed to its end.
         return self._follow_up(prober, found.unexplained, 0 if self.problem.generated else most // 16)
+
+    def _plain_fault(self, prober: Prober, columns: np.ndarray) -> Finding | None:
+        """Judge a few columns first, which is enough for a gradient that is wrong nearly everywhere."""
+        count = max(2, math.ceil(64 / columns.shape[1]))
+        if 2 * count > len(columns):
+            return None
+        used = self.problem.record.tolerance_used
+        with suppress(Unfair):
+            finding = self._judge_measured(prober, prober.measure(columns[:count]))
+            if finding and self.judged is not None and 2 * finding.wrong > self.judged.size:
+                return finding
+        self.problem.record.tolerance_used = used
+        return None
 
     def _follow_up(self, prober: Prober, pending: np.ndarray, budget: int) -> Finding | None:
         """Measure singly, in batches, up to `budget` of each part's `pending` elements."""
@@ -263,7 +281,7 @@ class InputGradient:
         sensitivity, jumps = (None if part is None else np.where(self.kinked, 0, part) for part in leeway[:2])
         hidden = self._hidden_terms()
         floor = hidden.vanishing_floor() or hidden.saturated_floor(sensitivity)
-        return Leeway(hidden.with_recomputation(sensitivity, self.standard), jumps, floor)
+        return Leeway(hidden.raised(sensitivity, self.standard), jumps, floor)
 
     def _hidden_terms(self) -> HiddenTerms:
         return HiddenTerms(self.problem, self.partial, self.expected)

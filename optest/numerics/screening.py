@@ -70,7 +70,9 @@ def screen_groups(
         progress(group, len(starts))
         scores[:, group] = score(np.full(len(members), start), min(size, width), everyone)
     doubtful = scores > 1
-    for _ in range(_ROUNDS if most_groups > _ROUNDS else 1):
+    # Where most groups are out, the sample shows why as well as a search would.
+    widespread = len(starts) > 1 and doubtful.mean() > 0.9
+    for _ in range(_ROUNDS if most_groups > _ROUNDS and not widespread else 1):
         worst, active = scores.argmax(1), scores.max(1) > 1
         if not active.any():
             break
