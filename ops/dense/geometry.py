@@ -32,7 +32,7 @@ def fc_geometry(
     input: Array, w: Array, bias: Array | None, in_num_col_dims: int, activation_type: str
 ) -> Geometry:
     """The geometry of a call, or a `UsageError` that names the bad argument."""
-    if not isinstance(in_num_col_dims, int | np.integer) or isinstance(in_num_col_dims, bool):
+    if not isinstance(in_num_col_dims, (int, np.integer)) or isinstance(in_num_col_dims, bool):
         raise UsageError(f"fc needs in_num_col_dims to be an integer, but got {in_num_col_dims=}.")
     if not isinstance(activation_type, str) or activation_type not in ("", "relu"):
         raise UsageError(f"fc needs activation_type to be '' or 'relu', but got {activation_type=}.")
@@ -53,7 +53,7 @@ def fc_geometry(
 def check_needs_grad(op_type: str, needs_grad: Sequence[bool], *inputs: Array | None) -> None:
     """Raise a `UsageError` unless there is a flag for each input. That of an absent last one is optional."""
     fewest = len(inputs) - (inputs[-1] is None)
-    if not isinstance(needs_grad, tuple | list) or not fewest <= len(needs_grad) <= len(inputs):
+    if not isinstance(needs_grad, (tuple, list)) or not fewest <= len(needs_grad) <= len(inputs):
         raise UsageError(f"{op_type} needs a flag for each of its {fewest} inputs, but got {needs_grad=}.")
 
 

@@ -1,9 +1,12 @@
 """relu and its gradient, in the format of their input."""
 
+from functools import cache
 from typing import Any
 
+import numpy as np
+
 from ..conv.geometry import check_like
-from .array import OneDNNArray, elementwise, operand
+from .array import OneDNNArray, asarray, elementwise, operand
 from .descriptors import Descriptor
 from .library import Handle, api, engine
 from .primitives import Primitive, Role, cached
@@ -18,10 +21,26 @@ def relu(x: Any) -> OneDNNArray:
 
 
 def relu_grad(grad_out: Any, x: Any) -> OneDNNArray:
-    """`grad_out` times 0 where x <= 0, and times 1 elsewhere. So an infinity there becomes a NaN."""
+    """0 where x <= 0, and `grad_out` elsewhere."""
     grad_out, x = operand("relu", "grad_out", grad_out), operand("relu", "x", x)
     check_like("relu", "grad_out", grad_out, x.shape, x.dtype)
-    return elementwise("relu", _backward, x, grad_out)
+    result = elementwise("relu", _backward, x, grad_out)
+    if not _holds_nan(result.memory):
+        return result
+    # oneDNN multiplies by 0, which makes NaN of a cotangent that is not finite, and 3.2 has no select.
+    with np.errstate(invalid="ignore"):
+        selected = np.where(np.asarray(x) <= 0, x.dtype.type(0), np.asarray(grad_out))
+    return asarray(selected).converted(result.descriptor)
+
+
+def _holds_nan(values: np.ndarray) -> bool:
+    """As an integer a NaN is above the infinity of its sign, and NumPy's integer max is vectorised."""
+    return any(values.view(bits.dtype).max(initial=0) > bits for bits in _infinities(values.dtype))
+
+
+@cache
+def _infinities(dtype: np.dtype) -> tuple[np.integer, np.integer]:
+    return dtype.type(np.inf).view(f"i{dtype.itemsize}"), dtype.type(-np.inf).view(f"u{dtype.itemsize}")
 
 
 @cached

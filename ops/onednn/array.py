@@ -13,11 +13,12 @@ from ..conv.geometry import check_like
 from . import descriptors
 from .descriptors import Descriptor, Shape
 from .library import engine, requiring_support
-from .memory import allocate
+from .memory import address_of, allocate
 from .primitives import Primitive, Role, cached
 
 _BINARY_ADD = 0x1FFF0
 _DLPACK_CPU = 1
+_NUMPY_TYPES = (np.ndarray, np.generic)
 
 
 class Conversion(NamedTuple):
@@ -45,16 +46,13 @@ def record_conversions() -> Iterator[list[Conversion]]:
 class OneDNNArray:
     """Made by `asarray` and by the operators. `shape` is logical: it is the same in every format."""
 
-    __slots__ = ("address", "descriptor", "memory", "shape")
+    __slots__ = ("address", "descriptor", "dtype", "memory", "shape")
 
     def __init__(self, shape: Shape, descriptor: Descriptor, memory: np.ndarray, address: int) -> None:
         self.shape, self.descriptor, self.address = shape, descriptor, address
+        self.dtype = descriptor.dtype
         self.memory = memory
         """The NumPy array that starts at `address` and keeps the buffer alive."""
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.descriptor.dtype
 
     @property
     def ndim(self) -> int:
@@ -81,9 +79,6 @@ class OneDNNArray:
             return self
         if target.placement == self.descriptor.placement or not target.nbytes:
             return OneDNNArray(self.shape, target, self.memory, self.address)
-        if target.blocks and self.descriptor.blocks and (target.is_padded or self.descriptor.is_padded):
-            # Between two sets of partly filled blocks, oneDNN 3.2 can write past the end of the target.
-            return self.row_major().converted(target)
         result = empty(target, self.shape)
         _reorder(self.descriptor, target).execute([self.address, result.address])
         if (conversions := _conversions.get()) is not None:
@@ -143,7 +138,7 @@ def operand(op_type: str, name: str, value: Any) -> OneDNNArray:
     """The argument `name` as a oneDNN array, or a `UsageError` that says why it cannot be one."""
     if isinstance(value, OneDNNArray):
         return value
-    if not isinstance(value, np.ndarray | np.generic):
+    if not isinstance(value, _NUMPY_TYPES):
         on_device = hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] != _DLPACK_CPU
         problem = "is on a GPU: copy it to the host first" if on_device else f"is a {type(value).__name__}"
         raise UsageError(f"{op_type} on onednn takes NumPy or oneDNN arrays, but {name} {problem}.")
@@ -151,7 +146,7 @@ def operand(op_type: str, name: str, value: Any) -> OneDNNArray:
     descriptor = descriptors.of_numpy(array.shape, array.dtype, array.strides)
     if descriptor is None or not array.flags.aligned:
         array, descriptor = array.copy(), descriptors.row_major(array.shape, array.dtype)
-    return OneDNNArray(array.shape, descriptor, array, array.ctypes.data)
+    return OneDNNArray(array.shape, descriptor, array, address_of(array))
 
 
 def empty(descriptor: Descriptor, shape: Shape) -> OneDNNArray:
@@ -164,7 +159,7 @@ def zeros(shape: Shape, dtype: np.dtype) -> OneDNNArray:
 
 def run(primitive: Primitive, *inputs: OneDNNArray) -> list[OneDNNArray]:
     """The primitive's outputs. Each input is converted first, unless it has the format wanted."""
-    arrays = [array.converted(wanted) for array, wanted in zip(inputs, primitive.inputs, strict=True)]
+    arrays = list(map(OneDNNArray.converted, inputs, primitive.inputs))
     outputs = [empty(descriptor, descriptor.shape) for descriptor in primitive.outputs]
     primitive.execute([array.address for array in arrays + outputs])
     return outputs

@@ -67,11 +67,6 @@ class Descriptor:
         return bool(self.blocks) or self.placement == ordered(self.shape, self.dtype, self.order).placement
 
     @cached_property
-    def is_padded(self) -> bool:
-        """Whether zeros fill up a last block."""
-        return bool(self.blocks) and self.nbytes > prod(self.shape) * self.dtype.itemsize
-
-    @cached_property
     def is_row_major(self) -> bool:
         return self.placement == self.row_major().placement
 

@@ -1,6 +1,7 @@
 """fc and its gradients, through oneDNN's inner product."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,12 @@ from .library import engine, requiring_support
 from .primitives import FORWARD_TRAINING, Primitive, Role, cached, first_fast
 
 # Blocking the weights costs about as much as it saves in a product with this many rows.
-_ROWS_THAT_REPAY_BLOCKING = 192
+_ROWS_THAT_REPAY_BLOCKING = 1024
 # Weights with fewer elements than this are quick to convert, whatever the input's size.
 _SMALL_WEIGHTS = 1 << 16
+# A half-precision weight gradient passes through a float32 copy, which dominates if it outgrows the cache
+# and sums few rows.
+_WEIGHTS_IN_CACHE, _FEW_ROWS = 1 << 19, 128
 
 
 def fc(
@@ -95,18 +99,29 @@ def _source(geometry: Geometry, input: OneDNNArray) -> OneDNNArray:
     images = input.descriptor
     are_images = 3 <= input.ndim <= 5 and len(geometry.output_shape) == 2 and not images.is_row_major
     heavy_weights = geometry.width > 2 * geometry.rows and geometry.depth * geometry.width > _SMALL_WEIGHTS
-    if are_images and _one_image_after_another(images) and not heavy_weights and not _has_odd_term(images):
+    if are_images and _one_image_after_another(images) and not heavy_weights:
         return input
     return input.row_major().reshaped((geometry.rows, geometry.depth))
+
+
+def _matrix(source: OneDNNArray) -> OneDNNArray:
+    """With the very strides that the kernels for blocked weights ask for, on an axis of size 1 too."""
+    return source.converted(source.descriptor.row_major()).reshaped((source.shape[0], prod(source.shape[1:])))
 
 
 def _one_image_after_another(images: Descriptor) -> bool:
     return images.is_dense and images.strides[0] * images.shape[0] * images.dtype.itemsize == images.nbytes
 
 
-def _has_odd_term(source: Descriptor) -> bool:
-    """Half types are summed in pairs. Given plain weights, oneDNN 3.2 makes NaN of an infinity left over."""
-    return source.dtype != np.float32 and source.nbytes // source.dtype.itemsize // source.shape[0] % 2 == 1
+def _has_odd_infinity(factor: OneDNNArray, axis: int) -> bool:
+    """Whether a sum over the rows (axis 0) or along them (axis 1) has an infinity in a last, unpaired term.
+
+    Half types are summed in pairs. Unless the weights are blocked, oneDNN 3.2 makes NaN of such an infinity.
+    """
+    if factor.dtype.itemsize > 2:
+        return False
+    rows = factor.memory.ravel("K").reshape(factor.shape[0], -1)
+    return rows.shape[axis] % 2 == 1 and bool(np.isinf(rows.take(-1, axis)).any())
 
 
 def _weights(w: OneDNNArray, source: OneDNNArray) -> OneDNNArray:
@@ -115,29 +130,40 @@ def _weights(w: OneDNNArray, source: OneDNNArray) -> OneDNNArray:
     return w.reshaped((*source.shape[1:], w.shape[1])).transposed((last, *range(last)))
 
 
-def _product(source: OneDNNArray, w: OneDNNArray, bias: OneDNNArray | None = None) -> OneDNNArray:
+def _product(
+    source: OneDNNArray, w: OneDNNArray, bias: OneDNNArray | None = None, *, blocked: bool = False
+) -> OneDNNArray:
+    if blocked or _has_odd_infinity(source, 1):
+        source, blocked = _matrix(source), True
     weights = _weights(w, source)
-    primitive = _forward(source.descriptor, weights.descriptor, bias is not None)
+    primitive = _forward(source.descriptor, weights.descriptor, bias is not None, blocked)
     return run(primitive, source, weights, *([] if bias is None else [bias.reshaped(w.shape[1:])]))[0]
 
 
 def _input_grad(grad: OneDNNArray, source: OneDNNArray, w: OneDNNArray) -> OneDNNArray:
+    if _has_odd_infinity(grad, 1):
+        return _product(grad, w.transposed((1, 0)))
     weights = _weights(w, source)
     return run(_backward_data(source.descriptor, weights.descriptor), grad, weights)[0]
 
 
 def _weight_grads(grad: OneDNNArray, source: OneDNNArray, with_bias: bool) -> tuple[OneDNNArray, Any]:
     """The row-major gradient of w, and that of the bias if it comes with it."""
-    weights, *bias = run(_backward_weights(source.descriptor, grad.shape[1], with_bias), source, grad)
+    rows, width = grad.shape
+    is_thin = source.ndim == 2 and rows <= _FEW_ROWS and source.shape[1] * width > _WEIGHTS_IN_CACHE
+    if (is_thin and source.dtype.itemsize == 2) or _has_odd_infinity(source, 0):
+        # As a forward product on blocked weights, which needs no float32 copy and keeps an infinity.
+        return _product(_matrix(source).transposed((1, 0)), grad, blocked=True), None
+    weights, *bias = run(_backward_weights(source.descriptor, width, with_bias), source, grad)
     return weights.transposed((*range(1, source.ndim), 0)).row_major(), (bias[0] if bias else None)
 
 
-def _formats(source: Descriptor, weights: Descriptor, *, reorder: bool = False) -> list[tuple[Any, Any]]:
+def _formats(source: Descriptor, weights: Descriptor, blocked: bool = False) -> list[tuple[Any, Any]]:
     """Formats for the source and the weights, the cheapest first. The library chooses those left open."""
     any_source, any_weights = (any_format(each.shape, each.dtype) for each in (source, weights))
     # Never for images: oneDNN 3.13 accepts weights whose axes are in another order, and sums the wrong pairs.
     plain_matrix = len(weights.shape) == 2 and weights.is_dense and not weights.blocks
-    as_given = plain_matrix and source.shape[0] < _ROWS_THAT_REPAY_BLOCKING and not reorder
+    as_given = plain_matrix and source.shape[0] < _ROWS_THAT_REPAY_BLOCKING and not blocked
     return [(source, weights)] * as_given + [(source, any_weights), (any_source, any_weights)]
 
 
@@ -146,7 +172,7 @@ def _output(source: Descriptor, width: int) -> Descriptor:
 
 
 @cached
-def _forward(source: Descriptor, weights: Descriptor, with_bias: bool) -> Primitive:
+def _forward(source: Descriptor, weights: Descriptor, with_bias: bool, blocked: bool = False) -> Primitive:
     width = weights.shape[0]
     bias = row_major((width,), source.dtype) if with_bias else None
     inputs = [Role.SRC, Role.WEIGHTS] + [Role.BIAS] * with_bias
@@ -156,24 +182,22 @@ def _forward(source: Descriptor, weights: Descriptor, with_bias: bool) -> Primit
         return Primitive("inner_product_forward", inputs, [Role.DST], arguments)
 
     with requiring_support("fc", source.dtype):
-        return first_fast(make, _formats(source, weights, reorder=_has_odd_term(source)))
+        return first_fast(make, _formats(source, weights, blocked))
 
 
 @cached
 def _backward_data(source: Descriptor, weights: Descriptor) -> Primitive:
+    forward = _forward(source, weights, False)
+
     def make(*formats: Any) -> Primitive:
-        arguments = [
-            engine(),
-            *formats,
-            _output(source, weights.shape[0]),
-            _forward(source, weights, False).plan,
-        ]
+        arguments = [engine(), *formats, _output(source, weights.shape[0]), forward.plan]
         return Primitive(
             "inner_product_backward_data", [Role.DIFF_DST, Role.WEIGHTS], [Role.DIFF_SRC], arguments
         )
 
     with requiring_support("fc", source.dtype):
-        return first_fast(make, _formats(source, weights))
+        # For images, the library's choice for the forward is the quicker one to convert the weights to.
+        return first_fast(make, [tuple(forward.inputs), *_formats(source, weights)])
 
 
 @cached

@@ -81,20 +81,17 @@ class Unimplemented(OneDNNError):
     """oneDNN has no implementation of a primitive for this processor."""
 
 
-class Handle:
+class Handle(c_void_p):
     """A oneDNN object, made by the function `create` and destroyed when Python drops it."""
 
     alive = 0
     """How many exist now."""
 
     def __init__(self, kind: str, create: str, *arguments: Any) -> None:
-        made = c_void_p()
-        getattr(api(), create)(ctypes.byref(made), *arguments)
-        # ctypes passes this attribute wherever a Handle is an argument.
-        self._as_parameter_ = made
+        getattr(api(), create)(ctypes.byref(self), *arguments)
         Handle.alive += 1
         # Not at exit: other exit handlers may still run kernels.
-        weakref.finalize(self, _destroy, getattr(api(), f"{kind}_destroy"), made).atexit = False
+        weakref.finalize(self, _destroy, getattr(api(), f"{kind}_destroy"), self.value).atexit = False
 
 
 @cache
@@ -179,6 +176,6 @@ def _check_status(status: int, function: Any, arguments: tuple[Any, ...]) -> Non
         raise known.get(status, OneDNNError)(message)
 
 
-def _destroy(destroy: Any, pointer: c_void_p) -> None:
+def _destroy(destroy: Any, pointer: int | None) -> None:
     Handle.alive -= 1
     destroy(pointer)

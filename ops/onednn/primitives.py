@@ -7,19 +7,17 @@ from enum import IntEnum
 from functools import cached_property, lru_cache
 from typing import Any
 
-import numpy as np
-
 from .descriptors import Descriptor, describe
 from .library import Handle, Unimplemented, api, engine, stream
-from .memory import allocate
+from .memory import Scratch
 
 FORWARD_TRAINING = 64
 _STRICT_ARITHMETIC, _USER_SCRATCHPAD = 0, 1
 _IMPLEMENTATION_NAME, _ARGUMENT_DESCRIPTOR = 8, 255
-_BYTES = np.dtype(np.uint8)
 
-# A primitive's memory objects and the stream are shared, and ctypes lets other threads run during a call.
+# Memory objects, the stream and the scratch are shared, and ctypes lets other threads run during a call.
 _RUNNING = threading.Lock()
+_SCRATCH = Scratch()
 
 cached = lru_cache(maxsize=256)
 """For functions that make primitives. One that drops out is destroyed."""
@@ -75,13 +73,13 @@ class Primitive:
 
     def execute(self, addresses: list[int]) -> None:
         """Run on the buffers at `addresses`, inputs first. The caller keeps them alive."""
-        if self._scratch_bytes:
-            scratch, address = allocate(self._scratch_bytes, _BYTES)
-            if self._clear_scratch:
-                scratch.fill(0)
-            addresses = [*addresses, address]
         library, queue = api(), stream()
         with _RUNNING:
+            if self._scratch_bytes:
+                scratch, address = _SCRATCH.borrow(self._scratch_bytes)
+                if self._clear_scratch:
+                    scratch[: self._scratch_bytes] = 0
+                addresses = [*addresses, address]
             compiled, memories, bindings = self._compiled
             for memory, address in zip(memories, addresses, strict=True):
                 library.memory_set_data_handle(memory, address)
@@ -95,7 +93,7 @@ class Primitive:
         ]
         bindings = (_Binding * len(memories))()
         for binding, role, memory in zip(bindings, self._roles, memories, strict=True):
-            binding.role, binding.memory = role, memory._as_parameter_
+            binding.role, binding.memory = role, memory.value
         return Handle("primitive", "primitive_create", self.plan), memories, bindings
 
     def _query(self, role: Role) -> int:

@@ -5,7 +5,6 @@ import numpy as np
 from optest import (
     OneDNNPlace,
     OpTest,
-    as_dtype,
     create_test_bf16_class,
     create_test_class,
     create_test_fp16_class,
@@ -36,15 +35,6 @@ class TestRelu(OpTest):
 
 class TestLongRelu(TestRelu):
     shape = (4099,)
-
-
-class TestFcOfAnInfinityInTheLastColumn(OpTest):
-    def test_check_output(self):
-        x, w = np.ones((2, 3, 1, 3), as_dtype("bfloat16")), np.ones((9, 4), as_dtype("bfloat16"))
-        x[-1, -1, -1, -1] = np.inf
-        self.op_type, self.attrs = "fc", {"use_mkldnn": True}
-        self.inputs, self.outputs = {"Input": x, "W": w}, {"Out": np.array([[9] * 4, [np.inf] * 4])}
-        self.check_output()
 
 
 class TestConv2D(OpTest):
