@@ -3,4 +3,4 @@
 from .declaring import declare
 from .torch_kernels import KERNELS
 
-declare(globals(), "torch", {name: KERNELS[name] for name in ("gelu", "softmax", "sort")})
+declare(globals(), "torch", {name: KERNELS[name] for name in ("gelu", "softmax", "huber")})

@@ -27,6 +27,12 @@ FAULTS = [
         inputs={"x": [1e-5], "y": [0.001]},
     ),
     Fault("std", FLOAT16_GRAD, "Underflow inside: the gradient at [-3e4, 3e4] * 500 is 0.0018, not 0.001."),
+    Fault(
+        "std",
+        "grad-cpu-bfloat16",
+        "The mean is rounded: the gradient at [256, 258] is [0, 1.41], not [-0.71, 0.71].",
+        rare=True,
+    ),
     Fault("prod", FLOAT16_GRAD, "Underflow inside: the gradient at [1e-4, 1e-4] is 0, not 1e-4."),
     Fault(
         "cumprod",
