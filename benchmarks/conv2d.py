@@ -11,10 +11,10 @@ from statistics import geometric_mean, median
 from typing import Any, NamedTuple
 
 import cupy
-import optest_ops
 import torch
 
 import optest
+import optest_ops
 
 PASSES = ("forward", "input grad", "filter grad")
 TARGET = 1.1

@@ -1,8 +1,8 @@
 """Calls the user's functions in the ways that they are written, and says so when one does not fit."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ from .checks.routine import Flat, NewArray, Routine
 from .contract import Contract
 from .errors import UsageError
 from .frameworks import Array, Device, Framework, framework_of
-from .numerics.dtypes import as_dtype, is_inexact
+from .numerics.dtypes import as_dtype, is_inexact, widen
 from .records import Record
 from .trees import flatten, outline, rebuild
 
@@ -217,7 +217,12 @@ class Binding:
                 ]
                 keywords["grads"] = rebuild(self.inputs.nesting, buffers)
             grad_out = rebuild(self._outputs, arrays[:outputs])
-            returned = self.inputs.call(function, "backward", [grad_out], inputs, keywords)
+            with self._watching(keywords.get("out") if "out" in wants else None):
+                returned = self.inputs.call(function, "backward", [grad_out], inputs, keywords)
+            if returned is None and not needs_buffers:
+                raise UsageError(
+                    f"The backward {name_of(function)} returned None: return a gradient for each input."
+                )
             grads = self._gradients(
                 keywords["grads"] if needs_buffers else returned, "backward", function, ()
             )
@@ -225,6 +230,25 @@ class Binding:
 
         self._varied = wrt
         return backward
+
+    @contextmanager
+    def _watching(self, outputs: Any) -> Iterator[None]:
+        """The forward's outputs belong to its caller. They are copied where they lie, with no wait."""
+        owned = [(y, owner) for y in flatten(outputs) if (owner := framework_of(y)) and owner.has_views]
+        kept = [
+            (y, y * 1, owner) for y, owner in owned if hasattr(y, "__mul__") and as_dtype(y.dtype).kind != "c"
+        ]
+        yield
+        if not self._overwrites and any(
+            not np.array_equal(widen(owner.to_numpy(y)), widen(owner.to_numpy(copy)), equal_nan=True)
+            for y, copy, owner in kept
+        ):
+            remedy = "If that is on purpose, hand the backward a copy in optest.Saved."
+            raise Fault(
+                Finding(
+                    "overwritten", "the forward's output", "was overwritten by the backward", remedy=remedy
+                )
+            )
 
     def _second_order(self, outputs: int, wrt: Sequence[int]) -> Flat:
         function, varied = self.double_backward, self._varied

@@ -61,7 +61,8 @@ def check_output(
 
     def check() -> Outcome:
         problem = subject.problem(call, given.framework, given.device, record, seed)
-        problem.layouts, problem.generated = () if exhaustive else given.layouts, exhaustive
+        problem.layouts = () if exhaustive else given.layouts
+        problem.generated = problem.exhaustive = exhaustive
         return outcome_of(problem, check_outputs(problem), seed)
 
     return conclude(record, check)
@@ -161,6 +162,10 @@ def read_inputs(op: Function, inputs: Given, attrs: Mapping[str, Any] | None) ->
     flat_names: list[str] = []
     for name, value in zip(names, values, strict=True):
         nested = isinstance(value, tuple | list)
+        if isinstance(value, Mapping) and any(map(framework_of, value.values())):
+            raise UsageError(
+                f"The input {name} is a dict of arrays: pass each as an input, or all as a list."
+            )
         if nested and not all(leaf is None or framework_of(leaf) for leaf in flatten(value)):
             raise UsageError(
                 f"The input {name} is a {type(value).__name__}, not an array. "

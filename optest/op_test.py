@@ -2,7 +2,8 @@
 
 import random
 import unittest
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,7 @@ from .explicit.checks import Names, Stated, custom_findings, gradient_findings, 
 from .explicit.slots import map_arrays, read_arguments
 from .explicit.vocabulary import EXECUTOR_KEYWORDS
 from .messages import KernelError
-from .numerics.dtypes import BFLOAT16, FLOAT16, as_dtype
+from .numerics.dtypes import BFLOAT16, FLOAT16, as_dtype, convert, is_inexact, ulp, widen
 from .numerics.tolerances import Tolerance
 from .places import Place, as_place, selected_place
 from .records import Record, publish
@@ -54,20 +55,21 @@ class OpTest(unittest.TestCase):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if cls.inputs is not None:
+        if isinstance(set_up := vars(cls).get("setUpClass"), classmethod):
+
+            def seeded_set_up(own: type) -> None:
+                with _seeded(seed_for(own.__qualname__)):
+                    set_up.__func__(own)
+
+            cls.setUpClass = classmethod(seeded_set_up)  # type: ignore[method-assign,assignment]
+        if cls.inputs is not None or any(hasattr(cls, name) for name in ("op", "reference")):
             from .declared.suite import add_tests
 
             add_tests(cls)
 
     def run(self, result: unittest.TestResult | None = None) -> unittest.TestResult | None:
-        states = random.getstate(), np.random.get_state()
-        random.seed(self._seed())
-        np.random.seed(self._seed())
-        try:
+        with _seeded(self._seed()):
             return super().run(result)
-        finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
 
     def check_output(
         self,
@@ -217,9 +219,9 @@ class OpTest(unittest.TestCase):
         originals = None
         if self.inputs_fp32:
             originals = read_arguments(operator, {**self.inputs, **self.inputs_fp32}, self.attrs, bits).args
-            if [np.asarray(x).shape for x in originals] != [np.asarray(x).shape for x in call.args]:
+            if not all(map(_rounds_to, originals, call.args)):
                 raise UsageError(
-                    "inputs_fp32 must hold the arrays that inputs were made from, in their shapes."
+                    "inputs_fp32 must hold the arrays that inputs were rounded from, but differs from them."
                 )
         return Stated(operator, call, (self.outputs or {}) if self._outputs_apply else None, originals, bits)
 
@@ -289,3 +291,25 @@ def _inputs_to_check(stated: Stated, names: Names, no_grad_set: Names) -> list[i
     if absent := [call.names[k] for k in asked if call.args[k] is None]:
         raise UsageError(f"inputs_to_check names {absent[0]}, which is not among this test's inputs.")
     return sorted(asked) if isinstance(names, set | frozenset) else asked
+
+
+@np.errstate(all="ignore")
+def _rounds_to(original: np.ndarray | None, rounded: np.ndarray | None) -> bool:
+    if original is None or rounded is None or original.shape != rounded.shape:
+        return original is rounded
+    nearest, found = widen(convert(original, rounded.dtype)), widen(rounded)
+    # Paddle's own conversion truncates, so a neighbour will do.
+    step = ulp(np.abs(nearest), rounded.dtype) if is_inexact(rounded.dtype) else 0
+    return bool(np.all((nearest == found) | ~np.isfinite(nearest) | (np.abs(nearest * 1.0 - found) <= step)))
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    states = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])

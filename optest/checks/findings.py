@@ -1,10 +1,13 @@
 """What a check found wrong, as data."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from ..errors import UsageError
 from ..numerics.compare import Comparison
 from ..numerics.dtypes import is_inexact, ulp, widen
 from ..numerics.patterns import describe_pattern, error_map
@@ -50,6 +53,17 @@ class Fault(Exception):
 
 class Unfair(Exception):
     """Inputs that optest made say nothing about the kernel. The argument is the name they are counted by."""
+
+
+@contextmanager
+def outside_domain() -> Iterator[None]:
+    """A reference that raises on generated inputs is outside its domain, unless the error is a slip."""
+    try:
+        yield
+    except (Fault, UsageError, NameError, AttributeError, ImportError):
+        raise
+    except Exception as error:
+        raise Unfair("out of domain") from error
 
 
 def value_finding(

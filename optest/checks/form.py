@@ -60,6 +60,10 @@ def _dtype_finding(problem: Problem, k: int, actual: np.ndarray, expected: np.nd
     remedy = f"If that is on purpose, give out_dtype={actual.dtype.name!r}."
     if len({dtype.kind == "c" for dtype in (actual.dtype, expected.dtype)}) > 1:
         return mismatch("dtype", subject, actual.dtype, expected.dtype)
+    integers = [arg.dtype for arg in problem.args if arg is not None and arg.dtype.kind in "iu"]
+    narrowed = actual.dtype.kind in "iu" and all(actual.itemsize < dtype.itemsize for dtype in integers)
+    if narrowed and not inputs and expected.dtype in integers:
+        return mismatch("dtype", subject, actual.dtype, expected.dtype, remedy)
     if not is_inexact(actual.dtype) or not inputs or actual.dtype in FLOAT8:
         return None
     if unit_roundoff(actual.dtype) in map(unit_roundoff, inputs):

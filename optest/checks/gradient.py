@@ -4,24 +4,25 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import Unsupported, UsageError
+from ..errors import Unsupported
 from ..numerics.blocks import norm
 from ..numerics.compare import compare
 from ..numerics.differences import hair_away
-from ..numerics.dtypes import FLOAT8, FLOAT64, as_pairs, convert, is_inexact, widen
-from ..numerics.sensitivity import Values, random_signs
+from ..numerics.dtypes import FLOAT64, as_pairs, widen
+from ..numerics.sensitivity import Values
 from ..numerics.tolerances import Standard, Tolerance, coarsest
-from .findings import Fault, Finding, Unfair, mismatch
+from .cotangents import backward_problem
+from .findings import Fault, Finding, Unfair, mismatch, outside_domain
 from .form import inferred_finding, require_wide
-from .hazards import raised, run_trials
-from .input_gradient import InputGradient
-from .partial import Loss, Partial
+from .hazards import run_trials
+from .input_gradient import Blurred, InputGradient
+from .partial import Loss, Partial, needs_reference
 from .problem import Problem
 from .routine import Routine
-from .staging import Stage
 from .ties import tie_finding
 
 # How closely a wide backward must match differences, relative to the norm of the terms.
@@ -53,47 +54,24 @@ def check_gradients(
     return check_gradients(second, varied, order - 1)
 
 
-def backward_problem(problem: Problem, wrt: Sequence[int], cotangents: Values | None) -> Problem:
-    """Run the forward to learn its outputs, and draw a cotangent for each that is not given."""
-    try:
-        outputs = Stage(problem, problem.layouts).call(problem.args)
-    except (Fault, UsageError):
-        raise
-    except Exception as error:
-        if not problem.generated:
-            raise
-        if problem.reference:
-            try:
-                problem.reference(problem.args)
-            except Exception:
-                raise Unfair("out of domain") from error
-        raise Fault(raised(error)) from error
-    drawn: list[np.ndarray | None] = []
-    for k, output in enumerate(outputs):
-        given = cotangents[k] if cotangents else None
-        if output is not None and output.dtype in FLOAT8:
-            raise Unsupported(f"{problem.subject(k).capitalize()} is {output.dtype}, which has no gradient.")
-        if output is None or not is_inexact(output.dtype):
-            drawn.append(None)
-        elif given is not None:
-            if given.shape != output.shape:
-                raise UsageError(
-                    f"The cotangent of {problem.subject(k)} has shape {given.shape}: give it {output.shape}."
-                )
-            drawn.append(convert(given, output.dtype))
-        else:
-            drawn.append(_random_cotangent(output, k not in problem.ignored, problem.rng))
-    if all(cotangent is None for cotangent in drawn):
-        raise Unsupported(f"{problem.record.operator} has no float output, so it has no gradient to check.")
-    return problem.derived(drawn, wrt)
+class Agreement(NamedTuple):
+    """Of a backward with differences of the forward, along one direction."""
+
+    gap: float
+    allowed: float
+    size: float
 
 
-def _random_cotangent(output: np.ndarray, wanted: bool, rng: np.random.Generator) -> np.ndarray:
-    # None is near zero, where it would hide its element.
-    values = rng.uniform(0.5, 1, output.shape) * random_signs(rng, output.shape)
-    if output.dtype.kind == "c":
-        values = values * np.exp(2j * np.pi * rng.random(output.shape))
-    return convert(np.where(np.isfinite(output) & wanted, values, 0), output.dtype)
+def _require_something_judged(backward: Problem, judged: Sequence[InputGradient]) -> None:
+    if judged and all(gradient.excused.all() for gradient in judged):
+        raise Unsupported(
+            f"{backward.record.operator} has no derivative at any of these inputs: choose others."
+        )
+    for gradient in judged:
+        if count := np.count_nonzero(gradient.excused):
+            backward.record.note(
+                f"Not checked singly: {count:,} elements of {gradient.subject}, at jumps, poles or ties."
+            )
 
 
 class GradientJudge:
@@ -108,18 +86,14 @@ class GradientJudge:
 
     def at(self, args: Values) -> "GradientJudge":
         forward = self.forward.with_args(args[self.backward.cotangents :])
-        backward = replace(self.backward, args=args, generated=True)
+        backward = replace(self.backward, args=args, generated=True, typical=False)
         judge = GradientJudge(forward, backward, self.wrt, self.first or self)
         judge.require_fair()
         return judge
 
     def require_fair(self) -> None:
-        try:
+        with outside_domain():
             base = self.loss.base
-        except (Fault, UsageError):
-            raise
-        except Exception as error:
-            raise Unfair("out of domain") from error
         # The kernel's own outputs may have overflowed, in which case they have no cotangent.
         usable = np.isfinite(base) & (self.loss.cotangent != 0)
         if self.first is None and not self.forward.ignored and not usable.all():
@@ -129,10 +103,7 @@ class GradientJudge:
     def loss(self) -> Loss:
         forward, wide = self.forward, self.forward.wide
         if wide is None:
-            raise UsageError(
-                f"{forward.record.operator} does not run in float64 or float32, so its gradient cannot be "
-                "measured from it. Give reference=, a forward that works on float64 arrays."
-            )
+            raise needs_reference(forward.record.operator, "does not run in float64 or float32")
         outputs = wide(forward.args)
         if len(outputs) != len(self.cotangents):
             complaint = f"returned {len(self.cotangents)} array(s) but should return {len(outputs)}"
@@ -187,6 +158,8 @@ class GradientJudge:
         if absent and backward.needs_every_gradient:
             return [Finding("missing", subject, "is None but should be an array") for subject in absent]
         if len(absent) == len(results):
+            if len(self.wrt) < len(self.forward.differentiable()) and backward.generated:
+                raise Unfair("out of domain")
             raise Unsupported(f"The backward of {backward.record.operator} returns None for every input.")
         findings, judged, unfair = [], [], None
         for j, result in enumerate(results):
@@ -208,6 +181,8 @@ class GradientJudge:
                 findings.append(
                     Finding("values", backward.subject(j), "should be zero: the outputs are empty")
                 )
+        if not findings and not backward.generated:
+            _require_something_judged(backward, judged)
         if not findings and any(gradient.kinked.any() for gradient in judged):
             findings.extend(filter(None, [tie_finding(judged)]))
         if unfair and not findings:
@@ -231,18 +206,40 @@ class GradientJudge:
 
     def _judge(self, j: int, gradient: InputGradient) -> Finding | None:
         wide, effort = self.wide_backward, _LATER_EFFORT if self.first else 1.0
+        if not self.first:
+            self.partials[j].require_measurable(own=self.forward.reference is None)
         if wide is None:
             return gradient.by_probing(effort)
         if self._verified[j]:
-            return gradient.against_wide(
-                as_pairs(np.asarray(self._near[j])),
-                lambda distance: self._wide_gradient(j, self._hair_away(distance)),
-                lambda args: as_pairs(np.asarray(wide(args)[j])),
-            )
+            return self._against_wide(j, gradient, wide)
         if wide is self.backward.reference:
             self.trusts_reference = False
-        finding = gradient.by_probing(effort)
-        return finding or (self._probe_wide(j, wide, effort) if self._is_own_claim(wide) else None)
+        with suppress(Blurred):
+            finding = gradient.by_probing(effort, may_blur=self.forward.reference is not None)
+            return finding or (self._probe_wide(j, wide, effort) if self._is_own_claim(wide) else None)
+        # No single element can be measured, which leaves the one direction.
+        agreement = self._agreement(j, self.partials[j])
+        if agreement.gap > 2 * agreement.allowed:
+            share = agreement.gap / agreement.size
+            complaint = f"disagrees with differences of the forward along a random direction, by {share:.0%}"
+            return Finding(
+                "values", gradient.subject, complaint, remedy="A float64 reference= would name the elements."
+            )
+        if not agreement.allowed < agreement.size / 4:
+            if self.backward.generated:
+                raise Unfair("uninformative")
+            raise needs_reference(self.forward.record.operator, "rounds too much to show its gradient")
+        self.backward.record.note(
+            f"Checked only as a whole: {gradient.subject}, for want of a float64 reference."
+        )
+        return self._against_wide(j, gradient.afresh(), wide)
+
+    def _against_wide(self, j: int, gradient: InputGradient, wide: Routine) -> Finding | None:
+        return gradient.against_wide(
+            as_pairs(np.asarray(self._near[j])),
+            lambda distance: self._wide_gradient(j, self._hair_away(distance)),
+            lambda args: as_pairs(np.asarray(wide(args)[j])),
+        )
 
     def _is_own_claim(self, wide: Routine) -> bool:
         """Whether `wide` is another kernel than the one under test, which the operator must answer for."""
@@ -281,23 +278,28 @@ class GradientJudge:
         gap = sum(terms.sum() for terms in stated) - self.loss.cotangent @ (ahead - behind) / 2
         return bool(abs(gap) < 2**-12 * min(filter(None, map(norm, stated)), default=0))
 
-    @np.errstate(all="ignore")
     def _verify(self, j: int, partial: Partial) -> bool:
         """Whether the wide backward agrees with differences along one direction, closely enough to tell."""
+        found = self._agreement(j, partial)
+        if not found.gap <= found.allowed or not partial.ray.weights.any():
+            return False
+        # One wrong element must stand out, unless there is nothing but float64's noise to measure.
+        telling = found.allowed < found.size / np.sqrt(partial.x.size) / 8
+        vanishes = self.loss.dtype == FLOAT64 and found.size <= 4 * found.allowed
+        return bool(telling or vanishes) or self.wide_backward is self.backward.reference
+
+    @np.errstate(all="ignore")
+    def _agreement(self, j: int, partial: Partial) -> Agreement:
         ray, loss = partial.ray, self.loss
         point = loss.moved({partial.k: partial.x + 2 * ray.displacement})
         gradient = self._wide_gradient(j, point, loss.weighted(ray.weights))
-        moved = ray.displacement != 0
-        stated = np.where(moved, gradient * ray.displacement, 0)
+        stated = np.where(ray.displacement != 0, gradient * ray.displacement, 0)
         measured = loss.cotangent * ray.weights * ray.slopes
         noise = 4 * norm(loss.cotangent * ray.weights * ray.errors)
         size = max(norm(stated), norm(measured))
-        allowed = _AGREEMENT[loss.dtype.itemsize] * size + noise
-        if not abs(stated.sum() - measured.sum()) <= allowed or not ray.weights.any():
-            return False
-        # One wrong element must stand out, unless there is nothing but noise to measure.
-        telling = allowed < size / np.sqrt(max(1, int(np.count_nonzero(moved)))) / 8 or size <= 4 * noise
-        return bool(telling) or self.wide_backward is self.backward.reference
+        return Agreement(
+            abs(stated.sum() - measured.sum()), _AGREEMENT[loss.dtype.itemsize] * size + noise, size
+        )
 
     def _wide_gradient(self, j: int, args: Values, cotangents: Values | None = None) -> np.ndarray:
         """NaN where the wide backward gives none."""

@@ -139,7 +139,8 @@ class _Trials:
 
     def _changed(self) -> list[Finding]:
         record = self.problem.record
-        args = slightly_changed(self.problem.args, within_range=self.problem.generated)
+        count, coherent = self.problem.cotangents, self.problem.coherent
+        args = [*coherent, *slightly_changed(self.problem.args[count:], within_range=self.problem.generated)]
         if _identical(args, self.problem.args):
             return []
         with suppress(Unfair):

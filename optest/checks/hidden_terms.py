@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from ..numerics.blocks import norm, root_mean_square
-from ..numerics.dtypes import FLOAT32, is_inexact, unit_roundoff, widen
+from ..numerics.dtypes import FLOAT32, FLOAT64, is_inexact, unit_roundoff, widen
 from ..numerics.tolerances import Standard
 from .partial import Partial
 from .problem import Problem
@@ -19,12 +19,17 @@ class HiddenTerms:
     partial: Partial
     gradient: np.ndarray
 
+    @property
+    def is_scaled(self) -> bool:
+        """Whether this is a generated case so large that smooth functions look kinked or flat."""
+        return self.problem.generated and self._product > 64
+
     def vanishing_floor(self) -> float:
         """A gradient that cancels to nothing (a bias before a norm) keeps the rounding of its terms."""
         size, reach = root_mean_square(self.gradient), max(map(root_mean_square, self._inputs))
         terms = self._outputs / reach if reach else 0.0
         own = root_mean_square(self.partial.x)
-        if self.problem.generated and self._product > 64 and 16 * size * own < self._outputs:
+        if self.is_scaled and 16 * size * own < self._outputs:
             # So large a scale has saturated a softmax, say, and the other inputs magnify what is left.
             return self._outputs * self._product / 16
         if not self.problem.degenerate:
@@ -33,7 +38,7 @@ class HiddenTerms:
             terms = max(terms, self._outputs / own)
         if size < 2**-20 * max(terms, 1):
             # The terms themselves may be large: a row with no variance is divided by a small epsilon.
-            return 2**9 * max(terms, self._product)
+            return max(1, 2**9 * self._single_share) * max(terms, self._product)
         return terms if size < 2**-4 * terms else 0.0
 
     def saturated_floor(self, sensitivity: np.ndarray | None) -> float:
@@ -56,7 +61,7 @@ class HiddenTerms:
             return sensitivity
         # exp(score - saved_total) errs by a float32 rounding of the score, even once it has saturated. Only
         # generated cases get this, for there others at a normal scale hold the kernel to the full rule.
-        gain = min(1 / 16, 4 * unit_roundoff(FLOAT32) / standard.limits.aggregate) * self._product
+        gain = self._single_share * self._product / 16
         return np.maximum(sensitivity, gain * np.nan_to_num(np.abs(self.gradient), posinf=0))
 
     def amplification(self) -> float:
@@ -69,6 +74,11 @@ class HiddenTerms:
             response = np.nansum(np.abs(self.gradient * x))
             ratio = np.nansum(np.abs(loss.cotangent * loss.base)) / response
         return float(np.clip(np.nan_to_num(ratio), 1, 8)) if loss.base.size < x.size else 1.0
+
+    @property
+    def _single_share(self) -> float:
+        """What float32's limit is of this check's."""
+        return min(1, 64 * unit_roundoff(FLOAT32) / self.problem.standard(FLOAT64).limits.aggregate)
 
     @cached_property
     def _inputs(self) -> list[np.ndarray]:

@@ -9,7 +9,7 @@ from functools import partial as bind
 import numpy as np
 
 from ..numerics.compare import Comparison, Leeway, accepts_zeros, compare, scale_of
-from ..numerics.dtypes import limits
+from ..numerics.dtypes import FLOAT64, limits
 from ..numerics.probing import Bounds, Prober, as_columns
 from ..numerics.screening import group_size, screen_groups
 from ..numerics.sensitivity import Values
@@ -28,6 +28,10 @@ _WORK = 2**30
 """Elements that the probes of one input's groups may read and write in all."""
 
 
+class Blurred(Exception):
+    pass
+
+
 class InputGradient:
     """One judgement. All arrays are real, with a complex number's two parts on a last axis."""
 
@@ -44,6 +48,9 @@ class InputGradient:
         self.excused = np.zeros(actual.shape, bool)
         self.floor = self.least_floor = 0.0
         """The second keeps the first where subgradients of zero have replaced the wide values."""
+
+    def afresh(self) -> "InputGradient":
+        return InputGradient(self.problem, self.partial, self.subject, self.stored, self.standard)
 
     def against_wide(
         self, wide: np.ndarray, away: Callable[[float], np.ndarray], evaluate: Callable[[Values], np.ndarray]
@@ -68,7 +75,8 @@ class InputGradient:
                 result = self._compare()
         return self._conclude(result, wide, evaluate)
 
-    def by_probing(self, effort: float = 1.0) -> Finding | None:
+    def by_probing(self, effort: float = 1.0, may_blur: bool = True) -> Finding | None:
+        """Raises `Blurred`, unless `may_blur`, if rounding in the forward hides most elements."""
         partial, size = self.partial, self.actual.size
         prober = partial.prober(size)
         self.floor = scale_of(self.actual, self.standard, Leeway()).floor
@@ -84,7 +92,7 @@ class InputGradient:
             return self._with_every_element(prober) or finding
         if finding or effort < 1:
             return finding
-        self._note_coverage(bounds, found.group_size if self.floor else 1)
+        self._note_coverage(bounds, found.group_size if self.floor else 1, may_blur)
         # Kinks make whole groups doubtful. Generated cases are many, so each need not be followed to its end.
         return self._follow_up(prober, found.unexplained, 0 if self.problem.generated else most // 16)
 
@@ -242,11 +250,11 @@ class InputGradient:
             conditioning = Conditioning(
                 problem, self.partial.loss.wide, lambda args: [evaluate(args)], [base], differenced
             )
-            conditioning.weights[problem.cotangents + self.partial.k] *= self._hidden_terms().amplification()
+            conditioning.weights[problem.cotangents + self.partial.k] *= self.hidden_terms().amplification()
             lenient, leeway = conditioning.settle(0, self._compare_leniently)
             fair = (
                 not lenient.passed
-                or self._hidden_terms().vanishing_floor()
+                or self.hidden_terms().vanishing_floor()
                 or not proves_nothing(
                     problem,
                     self.stored,
@@ -258,7 +266,7 @@ class InputGradient:
             result = lenient if fair else result
         problem.record.count(result.used, self.standard.loosened())
         if result.passed:
-            vacuous = not problem.generated and accepts_zeros(self.expected, self.standard)
+            vacuous = problem.typical and accepts_zeros(self.expected, self.standard)
             return cannot_fail(self.subject, self.standard) if vacuous else None
         finding = value_finding(self.subject, self.stored, self.expected, result, self.standard, self.judged)
         if finding.index is not None and result.wrong and self.kinked[finding.index]:
@@ -279,14 +287,14 @@ class InputGradient:
     def _fitted(self, leeway: Leeway) -> Leeway:
         """An element that is exactly at a kink has had its leeway: any subgradient."""
         sensitivity, jumps = (None if part is None else np.where(self.kinked, 0, part) for part in leeway[:2])
-        hidden = self._hidden_terms()
+        hidden = self.hidden_terms()
         floor = hidden.vanishing_floor() or hidden.saturated_floor(sensitivity)
         return Leeway(hidden.raised(sensitivity, self.standard), jumps, floor)
 
-    def _hidden_terms(self) -> HiddenTerms:
+    def hidden_terms(self) -> HiddenTerms:
         return HiddenTerms(self.problem, self.partial, self.expected)
 
-    def _note_coverage(self, bounds: Bounds, size: int) -> None:
+    def _note_coverage(self, bounds: Bounds, size: int, may_blur: bool) -> None:
         record = self.problem.record
         if size > group_size(self.standard.limits.aggregate):
             record.note(
@@ -294,7 +302,9 @@ class InputGradient:
                 "a small error in a single element could hide in one."
             )
         blurred = bounds.noise > np.maximum(np.abs(self.expected.reshape(-1)[bounds.indices]), self.floor) / 4
-        if blurred.any() and not self._hidden_terms().vanishing_floor():
+        if not may_blur and blurred.mean() > 0.5 and self.partial.loss.dtype != FLOAT64:
+            raise Blurred
+        if blurred.any() and not self.hidden_terms().vanishing_floor():
             if self.problem.generated and blurred.all():
                 raise Unfair("uninformative")
             record.note(f"Not checked: some elements of {self.subject}, which rounding in the forward hides.")

@@ -1,24 +1,26 @@
 """The output check."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
-from ..errors import UsageError
 from ..numerics.blocks import quantile
 from ..numerics.compare import Comparison, Leeway, accepts_zeros, compare
 from ..numerics.dtypes import FLOAT64, convert, is_inexact, limits, widen, widest
 from ..numerics.sensitivity import Values
-from ..numerics.tolerances import Standard, flushable
+from ..numerics.tolerances import Standard, coarsest, computing_dtypes, flushable
 from .conditioning import Conditioning, proves_nothing
-from .findings import Finding, Unfair, cannot_fail, value_finding
+from .fairness import judged_elements, where_it_binds
+from .findings import Finding, Unfair, cannot_fail, outside_domain, value_finding
 from .form import form_findings
 from .hazards import run_trials
 from .problem import Problem
 
+_MIXED_MARGIN = 8
+"""A half result is rounded by its size, which may be several times its sensitivity."""
 _FEW = 64
 """Fewer values than this do not show an output's typical size."""
 
@@ -45,12 +47,8 @@ class OutputJudge:
         if self.stated is not None:
             return self.stated
         assert self.problem.wide
-        try:
+        with outside_domain() if self.problem.generated else nullcontext():
             return self.problem.wide(self.problem.args)
-        except Exception as error:
-            if self.problem.generated and not isinstance(error, UsageError):
-                raise Unfair("out of domain") from error
-            raise
 
     def require_fair(self) -> None:
         if any(e is not None and e.size for e in self.expected) and not any(
@@ -85,19 +83,51 @@ class OutputJudge:
     def value_findings(self, k: int, actual: np.ndarray, expected: np.ndarray) -> Iterator[Finding]:
         problem = self.problem
         standard = problem.standard(actual.dtype, expected.dtype)
-        if problem.generated and not self._binding[k].all():
-            actual, expected = (np.where(self._binding[k], x, x.dtype.type(0)) for x in (actual, expected))
+        binding = (
+            judged_elements(problem, self._binding[k], actual, expected) if problem.generated else np.True_
+        )
+        if not binding.all():
+            actual, expected = (np.where(binding, x, x.dtype.type(0)) for x in (actual, expected))
+            if problem.exhaustive:
+                problem.record.note(
+                    f"Not judged: {np.count_nonzero(~binding):,} values with no finite reference."
+                )
         result = compare(actual, expected, standard)
         if not result.passed and problem.wide and self._flushed:
             expected = self._or_flushed(k, actual, expected)
             result = compare(actual, expected, standard)
         if not result.passed and problem.wide and problem.tolerance.uses_sensitivity:
             result = self._with_leeway(k, actual, expected, standard, result)
+        if result.passed and (finer := self._at_own_precision(k, actual, expected, standard)):
+            result, standard = finer
         problem.record.count(result.used, standard.loosened())
         if not result.passed:
             yield value_finding(problem.subject(k), actual, expected, result, standard)
-        elif not problem.generated and accepts_zeros(expected, standard):
+        elif problem.typical and accepts_zeros(expected, standard):
             yield cannot_fail(problem.subject(k), standard)
+
+    def _at_own_precision(
+        self, k: int, actual: np.ndarray, expected: np.ndarray, standard: Standard
+    ) -> tuple[Comparison, Standard] | None:
+        """A half input may blur only its own share of a float32 output, such as an optimiser's step."""
+        problem = self.problem
+        own = replace(standard, row=coarsest([actual.dtype, expected.dtype], problem.contract.precision))
+        mixed = own.row < standard.row and actual.dtype in computing_dtypes(problem.args)
+        if not mixed or problem.tolerance.given() or not problem.wide or not problem.typical:
+            return None
+        result = compare(actual, expected, own)
+        if not result.passed and self._conditioning:
+            gain = _MIXED_MARGIN * standard.limits.aggregate / own.limits.aggregate
+            self._conditioning.weights = [
+                weight and max(weight, 1 / gain) for weight in self._conditioning.weights
+            ]
+
+            def compare_with(leeway: Leeway) -> Comparison:
+                scaled = None if leeway.sensitivity is None else gain * leeway.sensitivity
+                return compare(actual, expected, own, Leeway(scaled))
+
+            result = self._conditioning.settle(k, compare_with)[0]
+        return None if result.passed else (result, own)
 
     def _with_leeway(
         self, k: int, actual: np.ndarray, expected: np.ndarray, standard: Standard, plain: Comparison
@@ -112,7 +142,7 @@ class OutputJudge:
             return plain
         if is_inexact(actual.dtype):
             result, leeway = self._conditioning.settle(k, compare_with)
-        if result.wrong and self.problem.generated:
+        if result.wrong and (self.problem.generated or actual.dtype.kind in "iu"):
             expected = np.where(self._across_a_jump(k, actual, expected, leeway), actual, expected)
             result = compare_with(leeway)
         if result.passed and proves_nothing(self.problem, actual, expected, standard, leeway):
@@ -136,18 +166,7 @@ class OutputJudge:
 
     @cached_property
     def _binding(self) -> list[np.ndarray]:
-        """Where the reference can be trusted on generated inputs: if finite, or passing an input's NaN on."""
-        binding = [np.asarray(e is not None and np.isfinite(e)) for e in self.expected]
-        nans = [arg is not None and np.isnan(arg) for arg in self.problem.args]
-        if not all(bound.all() for bound in binding) and any(np.any(where) for where in nans):
-            cleaned = [
-                np.where(where, 0.5, widen(arg)) if arg is not None and np.any(where) else arg
-                for arg, where in zip(self.problem.args, nans, strict=True)
-            ]
-            for k, (without, expected) in enumerate(zip(self._run_wide(cleaned), self.expected, strict=True)):
-                if without is not None and expected is not None:
-                    binding[k] = binding[k] | (np.isnan(expected) & np.isfinite(without))
-        return binding
+        return where_it_binds(self.problem, self.expected, self._run_wide)
 
     @cached_property
     def _flushed(self) -> Values:
@@ -193,14 +212,21 @@ class OutputJudge:
         wanted = widen(expected) * 1.0
         error = np.abs(widen(actual) * 1.0 - wanted)
         on, near = np.zeros(wanted.shape), np.zeros(wanted.shape)
+        # With the caller's own inputs, a quantiser is allowed float32's rounding and no more.
+        reach = conditioning.reach if self.problem.generated else min(conditioning.reach, 2.0**-18)
         for _ in range(12):
             results_at = conditioning.ray()
-            for movement, distance in ((on, 2.0**-44), (near, 2 * conditioning.reach)):
+            for movement, distance in ((on, 2.0**-44), (near, 2 * reach)):
                 for other in (results_at(distance)[k], results_at(-distance)[k]):
                     if other is not None and other.shape == expected.shape:
                         np.fmax(movement, np.abs(widen(other) - wanted), out=movement)
         smooth = 0.0 if leeway.sensitivity is None else 8 * conditioning.reach * leeway.sensitivity
-        return np.asarray((near > smooth) & (error <= 2 * near) & (on < error / 4))
+        across = (near > smooth) & (error <= 2 * near)
+        # A few exact midpoints are settled by the reference's own rounding, which is no better.
+        midpoints = (
+            actual.dtype.kind in "iu" and np.mean(across & (on > 0) & (error > 0)) < 0.01 and error == 1
+        )
+        return np.asarray(across & ((on < error / 4) | midpoints))
 
 
 class _StatedJudge:

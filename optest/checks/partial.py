@@ -7,9 +7,10 @@ from functools import cached_property
 
 import numpy as np
 
-from ..numerics.blocks import quantile, sample
+from ..errors import UsageError
+from ..numerics.blocks import norm, quantile, sample
 from ..numerics.differences import Ray, best_ray, step_sizes
-from ..numerics.dtypes import as_pairs, from_pairs
+from ..numerics.dtypes import FLOAT32, FLOAT64, as_pairs, from_pairs, unit_roundoff
 from ..numerics.probing import Prober, probe_steps
 from ..numerics.sensitivity import Values, jitter_direction
 from ..numerics.structure import Structure, find_structure, split, whole
@@ -19,12 +20,25 @@ _WORTH_STRUCTURE = 16
 """Fewer elements than this are measured sooner than their structure is found."""
 
 
+def needs_reference(operator: str, reason: str) -> UsageError:
+    return UsageError(
+        f"{operator} {reason}, so it cannot stand for the true function. "
+        "Give reference=, a forward that works on float64 arrays."
+    )
+
+
 class Loss:
     """The outputs that have a cotangent, at one point, laid end to end."""
 
     def __init__(self, wide: Routine, args: Values, cotangents: Values, outputs: Values) -> None:
         assert wide.precision is not None
-        self.wide, self.args, self.cotangents, self.dtype = wide, args, cotangents, wide.precision
+        self.wide, self.args, self.cotangents = wide, args, cotangents
+        # An operator that converts to float32 inside says so by its outputs.
+        returned = [
+            y.dtype for y, c in zip(outputs, cotangents, strict=True) if y is not None and c is not None
+        ]
+        narrowed = any(unit_roundoff(dtype) > unit_roundoff(FLOAT64) for dtype in returned)
+        self.dtype = FLOAT32 if narrowed else wide.precision
         self.used = [k for k, cotangent in enumerate(cotangents) if cotangent is not None]
         self.shapes = [as_pairs(c).shape for c in cotangents if c is not None]
         self.cotangent, self.base = self._joined(cotangents), self._joined(outputs)
@@ -73,6 +87,22 @@ class Partial:
         """Each output's rounding error: that of its size, and that which the ray met."""
         size = np.abs(np.nan_to_num(self.loss.base, posinf=0, neginf=0))
         return self.ray.roundoff * size + min(quantile(sample(self.ray.errors), 0.5), 2**-20 * size.max())
+
+    @np.errstate(all="ignore")
+    def require_measurable(self, own: bool) -> None:
+        """Differences of a random function, or one that rounds to half precision, would excuse anything."""
+        ray, base, name = self.ray, self.loss.base, self.loss.wide.record.operator
+        if norm(ray.errors) > norm(ray.slopes) / 16:
+            again = np.nan_to_num(self.forward(self.x) - base)
+            if norm(again) > 2**-12 * norm(np.nan_to_num(base, posinf=0, neginf=0)):
+                raise UsageError(
+                    f"{name if own else 'The reference'} gives other outputs at each call, so it has no "
+                    "gradient to measure. Seed it inside, or pass its random values as an input."
+                )
+        if own and np.count_nonzero(ray.slopes) < base.size / 4 and base.size >= 16:
+            moved = self.forward(self.x * (1 - 2**-6)) != base
+            if np.count_nonzero(moved & (ray.slopes == 0) & np.isfinite(base)) > 0.75 * base.size:
+                raise needs_reference(name, "rounds to a narrow type inside, even when it is given float64")
 
     def prober(self, elements: int) -> Prober:
         """One that suits measuring that many elements."""

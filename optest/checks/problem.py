@@ -47,6 +47,13 @@ class Problem:
     """The caller named the inputs to differentiate, so None for one of them is a fault."""
     generated: bool = False
     """optest chose the values, so it must make sure that they are fair."""
+    exhaustive: bool = False
+    typical: bool = True
+    """The values are the caller's, or the most ordinary that are generated."""
+    coherent: Values = ()
+    """A backward's cotangents for the call with changed inputs."""
+    result_size: int = 0
+    """Elements in the kernel's last results."""
     degenerate: bool = False
     """A generated size is 1 or 2, which leaves a normalisation no freedom and its gradient nothing."""
     redraw: Callable[[], Values] | None = None
@@ -64,7 +71,7 @@ class Problem:
 
     def with_args(self, args: Values) -> "Problem":
         """The same problem at other values, of optest's choosing."""
-        other = replace(self, args=args, generated=True)
+        other = replace(self, args=args, generated=True, typical=False)
         other.wide = self.wide
         return other
 

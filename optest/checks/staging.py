@@ -34,6 +34,7 @@ class Stage:
             watch = self.framework.intercept_allocations(self.device, arena.allocate)
             with watch if self.fenced else nullcontext():
                 results = self.kernel.run(arrays, arena.new_array if self.fenced else self.kernel.zeros)
+            self.problem.result_size = sum(result.size for result in results if result is not None)
             for where in arena.breaches():
                 raise Fault(Finding("out of bounds", "the kernel", f"wrote {where}"))
             for k, arg in enumerate(args):
@@ -78,7 +79,13 @@ class Stage:
             if strayed and self.fenced:
                 raise Fault(Finding("out of bounds", "the kernel", f"wrote to the memory around {name}"))
         elif not declared:
-            after = self.framework.to_numpy(array)
+            try:
+                after = self.framework.to_numpy(array)
+            except RuntimeError:
+                remedy = f"If that is on purpose, declare Contract(in_place={name!r})."
+                raise Fault(
+                    Finding("overwritten", name, "was donated to the kernel", remedy=remedy)
+                ) from None
         if after is not None and not declared and not same_bits(before, after):
             count = np.count_nonzero((widen(before) != widen(after)) & (before == before)) or "some"
             complaint = f"was overwritten by the kernel, in {count} of {before.size} elements"

@@ -15,6 +15,8 @@ _BATCHES = 4
 @np.errstate(all="ignore")
 def tie_finding(gradients: Sequence[InputGradient]) -> Finding | None:
     """Move equal values together, in all the inputs. They stay tied, so the forward has a derivative."""
+    if gradients[0].hidden_terms().is_scaled:
+        return None
     values = np.unique(np.concatenate([g.partial.x[g.kinked] for g in gradients]))
     values = values[np.isfinite(values)]
     # Zero is a kink of its own for so many functions that its wide range would hide the others' errors.
@@ -46,7 +48,12 @@ def _probe(gradients: Sequence[InputGradient], values: np.ndarray) -> Finding | 
     slack = 2 * float(np.abs(loss.cotangent) @ bend) + 4 * norm(loss.cotangent * first.partial.noise)
     stated = rounding = 0.0
     for gradient, move in zip(gradients, moves, strict=True):
-        terms = (gradient.expected * move)[move != 0]
+        finite = np.isfinite(gradient.actual)
+        terms = (np.where(finite, gradient.actual, gradient.expected) * move)[move != 0]
+        # What has been accepted as rounding in a smooth element is no fault of the ties.
+        slack += float(
+            np.abs((gradient.actual - gradient.expected) * move).sum(where=finite & ~gradient.kinked)
+        )
         stated += float(terms.sum())
         rounding += 2 * gradient.standard.limits.relative * (norm(terms) + gradient.floor * norm(move) / 4)
     if not (stated < low - slack - rounding or stated > high + slack + rounding):

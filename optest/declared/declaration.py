@@ -50,6 +50,11 @@ def is_declared(cls: Any) -> bool:
     return bool(values) and isinstance(values[0], Tensor) and (has_op or cls.op_type is not None)
 
 
+def looks_declared(cls: Any) -> bool:
+    dicts = [value for value in vars(cls).values() if isinstance(value, Mapping)]
+    return hasattr(cls, "op") or any(isinstance(item, Tensor) for value in dicts for item in value.values())
+
+
 @dataclass(frozen=True)
 class Declaration:
     cls: Any
@@ -70,12 +75,16 @@ class Declaration:
                 raise UsageError(
                     f"{cls.__name__} declares {name!r}, which means nothing. Did you mean {near[0]!r}?"
                 )
+            if isinstance(vars(cls)[name], bool) and name in vars(Contract()):
+                raise UsageError(f"{cls.__name__} declares {name}: write contract = Contract({name}=...).")
         dtypes, places, attrs = (_member(cls, name) for name in ("dtypes", "places", "attrs"))
         for name, value in (("dtypes", dtypes), ("places", places)):
             if value is not None and (not isinstance(value, list | tuple) or not value):
                 raise UsageError(f"{cls.__name__}.{name} must be a list with something in it, not {value!r}.")
         if _member(cls, "order") not in (1, 2):
             raise UsageError(f"{cls.__name__}.order must be 1 or 2.")
+        if _member(cls, "exhaustive") and all(as_dtype(dtype).itemsize > 2 for dtype in dtypes):
+            raise UsageError(f"{cls.__name__} declares exhaustive, which needs a dtype of 16 bits or fewer.")
         space = Space(cls.inputs, _member(cls, "sizes") or {}, attrs or {})
         if _member(cls, "op") is None:
             places = get_operator(cls.op_type).places(space.attrs, places)

@@ -34,7 +34,7 @@ from ..verdicts import Outcome, outcome_of
 from .cases import Case, Choice, is_storable
 from .declaration import Declaration
 
-_PERIOD = 251
+_PERIOD, _RESULT_ELEMENTS = 251, 2**18
 
 
 class Attempt(NamedTuple):
@@ -50,7 +50,7 @@ class Runner:
         self, declaration: Declaration, test: Any, place: Place, dtype: np.dtype, check: str
     ) -> None:
         self.declaration, self.space, self.place, self.dtype = declaration, declaration.space, place, dtype
-        self.test, self.cause = test, None
+        self.test, self.cause, self._first_seed = test, None, -1
         self.record = Record(declaration.name, check, place.name, dtype.name)  # type: ignore[arg-type]
 
     @cached_property
@@ -78,15 +78,31 @@ class Runner:
         self.require_runnable(check)
         few_shapes = get_framework(self.declaration["framework"]).compiles_each_shape
         drafts = planned(self.space, self.dtype, seed, check != "output", self.finite, few_shapes)
+        self._first_seed = drafts[0].seed
+        oversized: list[Mapping[str, int]] = []
         for done, draft in enumerate(drafts):
             show_progress(f"{check} cases", done, len(drafts))
-            if failure := self.try_draft(draft, check):
-                return self.reduced(draft, check, failure)
+            if any(all(draft.sizes[name] >= size for name, size in big.items()) for big in oversized):
+                self.record.note(
+                    f"Larger sizes were left out once the outputs passed {_RESULT_ELEMENTS:,} elements."
+                )
+                continue
+            attempt = self.count(self.attempt_draft(draft, check))
+            if attempt.findings:
+                return self.reduced(draft, check, attempt)
+            if (
+                attempt.problem
+                and done
+                and attempt.problem.result_size > max(_RESULT_ELEMENTS, 8 * self.space.elements(draft))
+            ):
+                oversized.append(
+                    {name: size for name, size in draft.sizes.items() if size > 64} or draft.sizes
+                )
         if check == "output" and self.declaration["exhaustive"] and self.dtype.itemsize <= 2:
             case = self.case(drafts[0], check)
             (values,) = every_value(list(case.inputs.values()))
             case = replace(case, inputs=dict.fromkeys(case.inputs, self._in_domain(np.asarray(values))))
-            if (attempt := self.count(self.attempt(case))).findings:
+            if (attempt := self.count(self.attempt(case, exhaustive=True))).findings:
                 return self.reported(case, attempt, {"values": "every value of the dtype"})
         return self.conclusion()
 
@@ -112,11 +128,6 @@ class Runner:
         axes = [t.dims.index(name) if name in t.dims else None for t in self.space.tensors.values()]
         return outcome_of(problem, check_huge(problem, axes), settings.seed)
 
-    def try_draft(self, draft: Draft, check: str) -> Attempt | None:
-        """Count the case, and return its attempt if it fails."""
-        attempt = self.count(self.attempt_draft(draft, check))
-        return attempt if attempt.findings else None
-
     def count(self, attempt: Attempt) -> Attempt:
         if not attempt.findings:
             self.record.cases[attempt.status] = self.record.cases.get(attempt.status, 0) + 1
@@ -126,6 +137,10 @@ class Runner:
     def conclusion(self) -> Outcome:
         if not self.record.cases.get("passed"):
             if self.cause:
+                self.cause.add_note(
+                    "The reference raised on every case. "
+                    "It gets NumPy arrays, unless you declare reference_framework."
+                )
                 raise self.cause
             counts = ", ".join(f"{number} {status}" for status, number in self.record.cases.items())
             raise UsageError(
@@ -158,7 +173,7 @@ class Runner:
         except EmptyDomain:
             return Attempt("out of domain")
 
-    def attempt(self, case: Case, draft: Draft | None = None) -> Attempt:
+    def attempt(self, case: Case, draft: Draft | None = None, exhaustive: bool = False) -> Attempt:
         used = self.record.tolerance_used
         try:
             with warnings.catch_warnings():
@@ -166,15 +181,20 @@ class Runner:
                 warnings.simplefilter("ignore")
                 problem = self._problem_in_domain(case)
                 problem.redraw = self._redraw(problem, draft) if draft else None
+                problem.exhaustive, problem.typical = exhaustive, self._is_typical(draft)
                 if case.check == "output":
                     findings = check_outputs(problem)
                 else:
                     order = 1 if case.check == "grad" else 2
-                    findings = check_gradients(problem, problem.differentiable(), order)
+                    findings = check_gradients(problem, _wanted(problem, case.seed), order)
         except Unfair as unfair:
             self.record.tolerance_used = used
             return Attempt(str(unfair), cause=unfair.__cause__)
         return Attempt("failed" if findings else "passed", findings, problem)
+
+    def _is_typical(self, draft: Draft | None) -> bool:
+        """The first planned case, and what it is reduced to."""
+        return draft is not None and not draft.recipes and draft.seed == self._first_seed
 
     def _problem_in_domain(self, case: Case) -> Problem:
         try:
@@ -225,8 +245,11 @@ class Runner:
         if finding.kind == "exception" and 0 in draft.sizes.values():
             name = next(name for name, size in draft.sizes.items() if not size)
             return f"If it need not take empty arrays, declare sizes = {{{name!r}: Size(low=1)}}."
-        if finding.kind == "exception" and not self.record.cases and len(self.declaration.places) > 1:
-            return f"If it does not run on {self.place}, list where it does in places = [...]."
+        if finding.kind == "exception" and not self.record.cases and self.declaration["op"] is not None:
+            return (
+                f"It was given {self.declaration['framework']} arrays on {self.place}. "
+                "If it takes others, declare framework and places."
+            )
         return ""
 
     def reported(self, case: Case, attempt: Attempt, context: Mapping[str, str]) -> Outcome:
@@ -261,3 +284,9 @@ class Runner:
             elif name in self.space.sampled and name not in case.attrs:
                 raise UsageError(f"The case needs a value for the sampled attribute {name!r}.")
         return replace(case, attrs=attrs)
+
+
+def _wanted(problem: Problem, seed: int) -> list[int]:
+    """Now and then only one gradient, since a backward may take another path for that."""
+    every = problem.differentiable()
+    return [every[seed // 16 % len(every)]] if every and seed % 16 >= 14 else every

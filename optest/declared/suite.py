@@ -12,14 +12,19 @@ from ..records import Record
 from ..settings import settings
 from ..verdicts import Outcome, conclude, entry_point, outcome_of
 from .cases import Case, load_case
-from .declaration import Declaration, is_declared
+from .declaration import Declaration, is_declared, looks_declared
 from .runner import Runner
 
 _CHECKS = ("output", "grad", "double_grad")
 
 
 def add_tests(cls: Any) -> None:
+    for base in cls.__mro__[1:]:
+        if vars(base).get("test_declaration") is _incomplete:
+            del base.test_declaration  # It has a subclass, so it was meant as a base.
     if not is_declared(cls):
+        if not any(name.startswith("test") for name in dir(cls)) and looks_declared(cls):
+            cls.test_declaration = _incomplete
         return
     # A parent's tests are for its dtypes and places, which may not be this class's.
     for name in dir(cls):
@@ -32,6 +37,14 @@ def add_tests(cls: Any) -> None:
             for dtype in declaration.dtypes:
                 name = f"test_{kind}[{place}-{dtype}]"
                 setattr(cls, name, _test(name, declaration.name, kind, place, dtype))
+
+
+@entry_point
+def _incomplete(test: Any) -> None:
+    raise UsageError(
+        f"{type(test).__name__} has no tests. A declared class needs op (or op_type), "
+        'and inputs such as {"x": Tensor("n")}, both in the class body.'
+    )
 
 
 def _test(name: str, operator: str, kind: str, place: Place, dtype: np.dtype) -> Callable[[Any], None]:
@@ -78,9 +91,11 @@ def replay(cls: Any, case: Case | str | PathLike[str], place: Place | str | None
         )
     if case.check not in _CHECKS:
         raise unknown_name("check", case.check, _CHECKS, "A case")
-    inputs = {name: case.inputs[name] for name in tensors}
+    inputs = {name: np.asarray(case.inputs[name]) for name in tensors}
     dtype = inputs[next((name for name, t in tensors.items() if t.dtype is None), next(iter(tensors)))].dtype
-    runner = Runner(declaration, cls(), as_place(place or declaration.places[0]), dtype, case.check)
+    test = cls()
+    test.setUp()
+    runner = Runner(declaration, test, as_place(place or declaration.places[0]), dtype, case.check)
     ordered = Case(inputs, case.attrs, case.check, case.seed)
 
     def check() -> Outcome:
@@ -90,4 +105,8 @@ def replay(cls: Any, case: Case | str | PathLike[str], place: Place | str | None
             raise Unsupported(f"This case is {attempt.status}, so it says nothing about the kernel.")
         return outcome_of(attempt.problem, attempt.findings, ordered.seed)
 
-    return conclude(runner.record, check)
+    try:
+        return conclude(runner.record, check)
+    finally:
+        test.tearDown()
+        test.doCleanups()

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from ..checks.cotangents import backward_problem
 from ..checks.findings import Finding
 from ..checks.form import inferred_finding
-from ..checks.gradient import GradientJudge, backward_problem, check_gradients
+from ..checks.gradient import GradientJudge, check_gradients
 from ..checks.hazards import run_trials
 from ..checks.output import check_outputs, check_stated_outputs
 from ..checks.problem import Problem
@@ -81,13 +82,10 @@ class CustomJudge:
         arrays = {k: result for k, result in enumerate(results) if result is not None}
         findings = list(filter(None, (inferred_finding(self.problem, k, x) for k, x in arrays.items())))
         if not findings:
-            as_bits = self.bfloat16_bits
-            self.checker(
-                [
-                    x.view(np.uint16).copy() if as_bits and x.dtype == BFLOAT16 else x.copy()
-                    for x in arrays.values()
-                ]
-            )
+            as_bits = {BFLOAT16: np.dtype(np.uint16)} if self.bfloat16_bits else {}
+            verdict = self.checker([x.view(as_bits.get(x.dtype, x.dtype)).copy() for x in arrays.values()])
+            if isinstance(verdict, bool | np.bool_) and not verdict:
+                return [Finding("values", "the result", "was rejected by the checker")]
         return findings
 
 
@@ -118,7 +116,10 @@ def gradient_findings(
         given = _one_for_each("user_defined_grad_outputs", grad_outputs, chosen, "output_names")
         cotangents = [given.get(k) for k in range(count)]
     if grads is None or not wrt:
-        return check_gradients(problem, wrt, order, cotangents)
+        # The test's own cotangents are often all ones, which hides faults that random ones show.
+        return (cotangents and check_gradients(problem, wrt, order, cotangents)) or check_gradients(
+            problem, wrt, order
+        )
     expected = _one_for_each("user_defined_grads", grads, asked, "inputs_to_check")
     scale = 1.0
     if cotangents is None:

@@ -18,7 +18,8 @@ class Adapter(Framework):
     compiles_each_shape = True
 
     def owns(self, value: object) -> bool:
-        return isinstance(value, jax.Array)
+        # A random key has no NumPy form, so it is passed on as a constant.
+        return isinstance(value, jax.Array) and not jnp.issubdtype(value.dtype, jax.dtypes.extended)
 
     def to_numpy(self, array: Array) -> np.ndarray:
         return np.asarray(array)

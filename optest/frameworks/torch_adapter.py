@@ -51,8 +51,12 @@ class Adapter(Framework):
     def device_of(self, array: Array) -> Device:
         return Device(array.device.type, array.device.index or 0)
 
-    def activate(self, device: Device, *, wide: bool) -> AbstractContextManager[object]:
-        return torch.cuda.device(device.number) if device.place == "cuda" else nullcontext()
+    @contextmanager
+    def activate(self, device: Device, *, wide: bool) -> Iterator[None]:
+        # In inference mode every gradient would be missing.
+        tracking = torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
+        with tracking, torch.cuda.device(device.number) if device.place == "cuda" else nullcontext():
+            yield
 
     def vjp(
         self, function: Callable[..., Sequence[Array]], inputs: Sequence[Array], cotangents: Sequence[Array]

@@ -9,16 +9,16 @@ import numpy as np
 from ..numerics.dtypes import is_inexact
 from .recipes import NEAR_ZERO, NONFINITE
 from .space import Draft, Space
-from .tensor import Between, OneOf
+from .tensor import Between, OneOf, Size
 
 FEW_SIZES = (0, 1, 2, 32, 129, 513, 4099)
 GRADIENT_SIZES = (0, 1, 2, 3, 8, 17, 32, 33, 65, 128, 129, 257, 513, 1025, 4099)
 SIZES = tuple(
     sorted({*GRADIENT_SIZES, 4, 7, 16, 31, 63, 64, 127, 255, 256, 511, 512, 1023, 1024, 2048, 2049, 4096})
 )
-_ELEMENTS = 2**17
-"""A case whose largest input has more is left out, unless the declaration allows none smaller."""
-_SEPARATELY = 3
+_ELEMENTS, _DECLARED_ELEMENTS = 2**17, 2**21
+"""A case whose largest input has more is left out. A size that the declaration names gets more room."""
+_SEPARATELY = 6
 """How many inputs get cases in which only they are unusual."""
 
 
@@ -42,13 +42,17 @@ def planned(
             draft.recipes,
             attrs | dict(draft.attrs),
             collapsed | dict(draft.collapsed),
-            int(rng.integers(2**31)),
+            int(rng.integers(2**31)) if position else int(rng.integers(2**27)) * 16,
         )
         size = space.elements(full)
+        declared = any(
+            count in _extremes(space.free[name]) and count > 64 for name, count in draft.sizes.items()
+        )
+        limit = _DECLARED_ELEMENTS if declared else _ELEMENTS
         if (
             key not in seen
             and size >= 0
-            and (not drafts or size <= max(_ELEMENTS, 4 * space.elements(drafts[0])))
+            and (not drafts or size <= max(limit, 4 * space.elements(drafts[0])))
         ):
             seen.add(key)
             drafts.append(full)
@@ -105,11 +109,13 @@ def _drafts(
         "heavy tails",
     ):
         yield together(recipe)
-    if any(t.low is not None and t.high is not None for t in space.tensors.values()):
+    if not is_inexact(dtype) or any(t.low is not None and t.high is not None for t in space.tensors.values()):
         yield together("whole domain")
+    if any(t.low is not None or t.high is not None for t in space.tensors.values()):
+        yield together("domain edges")
     for recipe in ("small", "tiny", "large", "huge", "offset"):
         yield from each(recipe)
-    yield Draft(base, {floats[0]: "large, one sign"})
+    yield from (Draft(base, {floats[0]: recipe}) for recipe in ("large, one sign", "far below zero"))
     for name in names:
         # Narrow rows show n - 1 for n; long runs of one sign show a narrow accumulator.
         narrow = _sizes(space, {name: 4}, others=24 if len(names) <= 2 else 6)
@@ -132,12 +138,15 @@ def _drafts(
             yield from (*each(recipe), Draft(base, dict.fromkeys(floats, recipe)))
 
 
+def _extremes(rule: Size | OneOf) -> Sequence[int]:
+    return rule.values if isinstance(rule, OneOf) else [rule.nearest(rule.high)] if rule.high else []
+
+
 def _size_drafts(space: Space, ladder: Sequence[int]) -> Iterator[Draft]:
     names = list(space.free)
     for k, (name, rule) in enumerate(space.free.items()):
         sizes = (0, 1, *ladder[2 + k % 3 :: 3]) if len(names) > 3 else ladder
-        extremes = rule.values if isinstance(rule, OneOf) else [rule.high] if rule.high else []
-        yield from (Draft(_sizes(space, {name: size})) for size in (*sizes, *extremes))
+        yield from (Draft(_sizes(space, {name: size})) for size in (*sizes, *_extremes(rule)))
     for size in (1, 32, 35, 131):
         # Several axes at once cross a tile's edge; equal sizes hide nothing that the others have not shown.
         if size ** len(names) <= 2**22:

@@ -1,5 +1,6 @@
 """The kinds of values that inputs are filled with. Each is hard on some fault, and fair to a right kernel."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -63,7 +64,9 @@ FINITE: dict[str, Recipe] = {
     "large, one sign": _large_one_sign,
     "offset": _offset,
     "heavy tails": lambda rng, shape, dtype: rng.standard_normal(shape) * 2 ** rng.uniform(-6, 4, shape),
+    "far below zero": lambda rng, shape, dtype: 8 * rng.standard_normal(shape) - 200,
     "whole domain": _scaled(1),
+    "domain edges": _scaled(1),
 }
 NONFINITE: dict[str, Recipe] = {
     "NaN in the body": _planted(lambda dtype: np.nan, "body"),
@@ -106,6 +109,10 @@ def draw(recipe: str, rng: np.random.Generator, shape: Shape, dtype: np.dtype, d
             values = np.where(
                 values < low, low + np.abs(values), np.where(values > high, high - np.abs(values), values)
             )
+    if recipe == "domain edges":
+        values = np.array(values)
+        for start, edge in enumerate(filter(np.isfinite, domain)):
+            values.reshape(-1)[start::5] = edge
     return _rounded_inside(values, dtype, domain)
 
 
@@ -132,9 +139,11 @@ def _integers(
         if recipe in ("huge", "offset", "large, one sign")
         else min(12, 2 ** (info.bits // 2 - 1))
     )
+    reach = 2**info.bits if recipe == "whole domain" else reach
     low = domain.low if np.isfinite(domain.low) else min(-reach, domain.high - reach)
     high = domain.high if np.isfinite(domain.high) else max(reach, low + reach)
-    low, high = max(int(np.ceil(low)), info.min), min(int(np.ceil(high)), info.max + 1)
+    # The least signed value has no negation, and traps when divided by -1.
+    low, high = max(math.ceil(low), info.min + bool(info.min)), min(math.ceil(high), info.max + 1)
     if low >= high and 0 not in shape:
         raise EmptyDomain
     if recipe in ("all ones", "all zeros"):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import UsageError, unknown_name
-from .recipes import Domain, draw
+from .recipes import TIED, Domain, draw
 from .tensor import Between, Bound, OneOf, Size, Tensor
 
 MAX_ELEMENTS = 2**27
@@ -131,6 +131,8 @@ class Space:
             )
             domain = Domain(_bound(tensor.low, known, -math.inf), _bound(tensor.high, known, math.inf))
             recipe = draft.recipes.get(name, "normal")
+            if tensor.dtype is not None and tensor.dtype.kind in "iu" and recipe not in TIED:
+                recipe = "normal"  # Positions and counts beside floats are never huge.
             arrays[name] = draw(recipe, rng, shape, dtype if tensor.dtype is None else tensor.dtype, domain)
         return arrays, attrs
 

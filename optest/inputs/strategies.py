@@ -18,7 +18,7 @@ from .tensor import Between, OneOf
 
 Shape = tuple[int, ...]
 _ELEMENTS = 2**15
-_SCALES = set(FINITE) - {"normal", "one sign", "all negative", "whole domain", *TIED}
+_SCALES = set(FINITE) - {"normal", "one sign", "all negative", "whole domain", "domain edges", *TIED}
 
 
 def dtypes(names: Sequence[Any] | None = None) -> st.SearchStrategy[np.dtype]:

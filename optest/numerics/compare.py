@@ -161,6 +161,10 @@ def sample_scale(
     exact = wider and not standard.tolerance.given() and fits(widen(sampled), standard.storage)
     # Values that underflow in the kernel's type say nothing about the size of its errors.
     typical = quantile(magnitudes[magnitudes >= standard.smallest_normal], 0.5)
+    unmasked = magnitudes[magnitudes < typical / 64]
+    if typical >= 1e3 and unmasked.size >= 4 and np.mean(np.abs(magnitudes - typical) < typical / 32) > 0.4:
+        # Nor does a mask's huge constant, even where it fills most of the array.
+        typical = quantile(unmasked, 0.5)
     floor = max(0.0 if exact else typical, least_floor)
     return Scale(floor, floor, max(1.0, total * np.count_nonzero(magnitudes) / max(1, magnitudes.size)))
 

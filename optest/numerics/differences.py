@@ -97,7 +97,9 @@ def best_ray(forward: Forward, x: np.ndarray, dtype: np.dtype, rng: np.random.Ge
             if not typical * 2.0**-33 < step <= max(typical, 1.0) * 2.0**-8:
                 break
             other = ray(step)
-            if not other.noise / other.step < 0.5 * best.noise / best.step:
+            # A step so short that nothing moves has found a tread of the staircase that rounding makes.
+            stalled = best.signal > 4 * best.noise and other.signal / other.step < best.signal / best.step / 4
+            if stalled or not other.noise / other.step < 0.5 * best.noise / best.step:
                 break
             best = other
         if best is not first or best.roundoff > unit_roundoff(FLOAT64):

@@ -44,6 +44,8 @@ class Case:
     out_dtype: str | None = None
     tf32_on_gpu: bool = False
     """The library uses TF32 for float32 on a GPU, so its user declares that there."""
+    aligned_on_gpu: bool = False
+    """PyTorch's fused attention ends the CUDA context on a view that starts one element in."""
     gives_reference: bool = True
     """False calls `check_grad` with the op alone; the reference then serves only the scorecard."""
     takes_float64: bool = True
@@ -132,6 +134,8 @@ def run(case, dtype, seed=0, device="cpu"):
     contract = case.contract
     if case.tf32_on_gpu and (device, dtype) == ("cuda", "float32"):
         contract = optest.Contract(precision="tf32")
+    if case.aligned_on_gpu and device == "cuda":
+        contract = (contract or optest.Contract()) | optest.Contract(contiguous=True)
     shared = {"attrs": case.attrs, "contract": contract, "seed": seed}
     if case.check == "output":
         return optest.check_output(

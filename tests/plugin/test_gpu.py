@@ -68,7 +68,8 @@ def failures(run):
 def test_without_isolation_the_culprit_fails_and_the_run_stops(suite, card):
     suite.write(test_kernels=KERNELS)
     run = suite.run("--optest-require=cuda")
-    assert "1 failed, 1 passed" in run.last_line
+    # CuPy prints errors of its own after the last line, as it tries to free memory.
+    assert "1 failed, 1 passed" in run.output
     assert failures(run)["test_stray"].startswith(BLAME)
     assert "5 tests did not run" in run.output
     assert card in run.output

@@ -190,12 +190,13 @@ PRODUCTS = [
         normal(8, 3),
         dtypes=FLOAT32,
     ),
-    *right("sdpa", functional.scaled_dot_product_attention, formula.attention, *HEADS),
+    *right("sdpa", functional.scaled_dot_product_attention, formula.attention, *HEADS, aligned_on_gpu=True),
     *right(
         "sdpa_causal",
         lambda q, k, v: functional.scaled_dot_product_attention(q, k, v, is_causal=True),
         formula.causal_attention,
         *HEADS,
+        aligned_on_gpu=True,
     ),
 ]
 

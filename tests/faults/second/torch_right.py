@@ -73,7 +73,13 @@ BUILT_IN = [
     *own("prelu_at_zeros", functional.prelu, whole(4, 6, 15), uniform(6, high=0.4), at_kinks=True),
     *own("running_maximum_ties", lambda x: x.cummax(-1).values, whole(12, 9), at_kinks=True),
     *own("class_weighted_loss", formula.class_weighted_loss, normal(24, 12, scale=2), every_label(24, 12)),
-    *right("windowed_grouped_sdpa", windowed_sdpa, formula.windowed_attention, *GROUPED_HEADS),
+    *right(
+        "windowed_grouped_sdpa",
+        windowed_sdpa,
+        formula.windowed_attention,
+        *GROUPED_HEADS,
+        aligned_on_gpu=True,
+    ),
 ]
 
 UNFUSED = [
