@@ -18,7 +18,7 @@ from ..numerics.tolerances import Standard, Tolerance, coarsest
 from .cotangents import backward_problem
 from .findings import Fault, Finding, Unfair, mismatch, outside_domain
 from .form import inferred_finding, require_wide
-from .hazards import run_trials
+from .hazards import LATER_MARGIN, run_trials
 from .input_gradient import Blurred, InputGradient
 from .partial import Loss, Partial, needs_reference
 from .problem import Problem
@@ -60,6 +60,19 @@ class Agreement(NamedTuple):
     gap: float
     allowed: float
     size: float
+    """The norm of the terms."""
+    total: float
+    """The sum of their magnitudes."""
+
+
+def _direction_finding(gradient: InputGradient, found: Agreement) -> Finding:
+    times = found.gap / found.allowed
+    complaint = (
+        f"disagrees with the forward's differences along one direction, by {times:.0f} times their noise"
+    )
+    return Finding(
+        "values", gradient.subject, complaint, remedy="A float64 reference= would name the elements."
+    )
 
 
 def _require_something_judged(backward: Problem, judged: Sequence[InputGradient]) -> None:
@@ -216,22 +229,30 @@ class GradientJudge:
             self.trusts_reference = False
         with suppress(Blurred):
             finding = gradient.by_probing(effort, may_blur=self.forward.reference is not None)
-            return finding or (self._probe_wide(j, wide, effort) if self._is_own_claim(wide) else None)
-        # No single element can be measured, which leaves the one direction.
-        agreement = self._agreement(j, self.partials[j])
-        if agreement.gap > 2 * agreement.allowed:
-            share = agreement.gap / agreement.size
-            complaint = f"disagrees with differences of the forward along a random direction, by {share:.0%}"
-            return Finding(
-                "values", gradient.subject, complaint, remedy="A float64 reference= would name the elements."
+            decisive = finding and (not self.first or finding.tolerance_used > LATER_MARGIN)
+            if decisive or not (self._is_own_claim(wide) or self.backward.is_kernel(wide)):
+                return finding
+            found, ray = self._agreement(j, self.partials[j]), self.partials[j].ray
+            if found.gap <= found.allowed:
+                return None
+            if self._is_own_claim(wide) and (finding := self._probe_wide(j, wide, effort)):
+                return finding
+            # Rounding to float32 inside can hide, from each element, a term that they show together.
+            smooth = norm(ray.errors) < norm(ray.slopes) / 256
+            return (
+                _direction_finding(gradient, found)
+                if smooth and found.gap > found.total / 16 + 8 * found.allowed
+                else None
             )
-        if not agreement.allowed < agreement.size / 4:
+        # No single element can be measured, which leaves the one direction.
+        found = self._agreement(j, self.partials[j])
+        if found.gap > 2 * found.allowed:
+            return _direction_finding(gradient, found)
+        if not found.allowed < found.size / 4:
             if self.backward.generated:
                 raise Unfair("uninformative")
             raise needs_reference(self.forward.record.operator, "rounds too much to show its gradient")
-        self.backward.record.note(
-            f"Checked only as a whole: {gradient.subject}, for want of a float64 reference."
-        )
+        self.backward.record.note(f"Checked only as a whole: {gradient.subject}, for want of a reference.")
         return self._against_wide(j, gradient.afresh(), wide)
 
     def _against_wide(self, j: int, gradient: InputGradient, wide: Routine) -> Finding | None:
@@ -253,7 +274,11 @@ class GradientJudge:
         if result is None or result.shape != self.backward.result_shapes[j]:
             return None
         stored = as_pairs(result, widened=False)
-        standard = Standard(coarsest([stored.dtype], self.backward.contract.precision), stored.dtype, True)
+        # A function that makes no claim to float64 may work in float32 inside.
+        precision = self.backward.contract.precision or (
+            None if self.backward.wide_trust == "declared" else "float32"
+        )
+        standard = Standard(coarsest([stored.dtype], precision), stored.dtype, True)
         subject = f"{self._subject(j)} in {wide.precision}"
         problem = replace(self.backward, tolerance=Tolerance(), args=[*self.cotangents, *self.loss.args])
         return InputGradient(problem, self.partials[j], subject, stored, standard).by_probing(effort)
@@ -297,9 +322,8 @@ class GradientJudge:
         measured = loss.cotangent * ray.weights * ray.slopes
         noise = 4 * norm(loss.cotangent * ray.weights * ray.errors)
         size = max(norm(stated), norm(measured))
-        return Agreement(
-            abs(stated.sum() - measured.sum()), _AGREEMENT[loss.dtype.itemsize] * size + noise, size
-        )
+        allowed = _AGREEMENT[loss.dtype.itemsize] * size + noise
+        return Agreement(abs(stated.sum() - measured.sum()), allowed, size, np.abs(measured).sum())
 
     def _wide_gradient(self, j: int, args: Values, cotangents: Values | None = None) -> np.ndarray:
         """NaN where the wide backward gives none."""

@@ -21,6 +21,8 @@ from .problem import Problem
 from .routine import Routine
 from .staging import Stage
 
+LATER_MARGIN = 2
+"""For changed inputs: a stale value is far out, and a near miss would be a second chance of bad luck."""
 _ALONE = 8
 """How many arguments get a call in which they alone are transposed."""
 _REMEDIES = {
@@ -147,8 +149,7 @@ class _Trials:
             if judge := self.judge.at(args):
                 used, findings = record.tolerance_used, judge(self.stage.call(args, LOW_GUARD))
                 record.tolerance_used = used
-                # A stale value is far out. A near miss would only be a second chance of bad luck.
-                return [finding for finding in findings if finding.tolerance_used > 2]
+                return [finding for finding in findings if finding.tolerance_used > LATER_MARGIN]
             record.note("Not checked: changed inputs, for want of a reference or a wider kernel.")
         return []
 

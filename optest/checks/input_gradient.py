@@ -180,7 +180,9 @@ class InputGradient:
             excused |= ~finite & prober.tainted()[indices]
         with np.errstate(invalid="ignore"):
             nearest = np.where(np.isnan(actual), (low + high) / 2, np.clip(actual, low, high))
-            kinked = bounds.high - bounds.low > 0.01 * np.maximum(np.abs(nearest), self.floor)
+            kinked = (
+                bounds.high - bounds.low > 0.01 * np.maximum(np.abs(nearest), self.floor) + 4 * bounds.noise
+            )
         self.expected.reshape(-1)[indices] = np.where(excused, actual, nearest)
         self.kinked.reshape(-1)[indices] = kinked | excused
         self.excused.reshape(-1)[indices] = excused

@@ -39,6 +39,8 @@ _DEFAULTS: dict[str, Any] = {
 
 def is_declared(cls: Any) -> bool:
     """False for an explicit test, and for a base class that leaves the operator to its subclasses."""
+    if cls.inputs is None:
+        return False
     values = list(cls.inputs.values()) if isinstance(cls.inputs, Mapping) else []
     has_op = inspect.getattr_static(cls, "op", None) is not None
     if (has_op or any(isinstance(v, Tensor) for v in values)) and not (

@@ -138,7 +138,9 @@ def gradient_findings(
     # One cotangent, least of all a constant one, hides faults that random ones show.
     aside = replace(backward, kernel=replace(backward.kernel, record=replace(problem.record, notes=[])))
     as_results = [convert(x, np.dtype(d)) for x, d in zip(values, backward.result_dtypes, strict=True)]
-    if GradientJudge(problem, aside, wrt)(as_results):
+    by_forward = GradientJudge(problem, aside, wrt)
+    by_forward.wide_backward = None  # It is the backward that is in question.
+    if by_forward(as_results):
         problem.record.note(
             "user_defined_grads are not the forward's derivative, so nothing else was checked."
         )

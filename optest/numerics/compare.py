@@ -160,13 +160,18 @@ def sample_scale(
     # Copies, selections and the like round nothing, so their small elements get no help from large ones.
     exact = wider and not standard.tolerance.given() and fits(widen(sampled), standard.storage)
     # Values that underflow in the kernel's type say nothing about the size of its errors.
-    typical = quantile(magnitudes[magnitudes >= standard.smallest_normal], 0.5)
-    unmasked = magnitudes[magnitudes < typical / 64]
-    if typical >= 1e3 and unmasked.size >= 4 and np.mean(np.abs(magnitudes - typical) < typical / 32) > 0.4:
-        # Nor does a mask's huge constant, even where it fills most of the array.
-        typical = quantile(unmasked, 0.5)
+    typical = _typical(magnitudes[magnitudes >= standard.smallest_normal])
     floor = max(0.0 if exact else typical, least_floor)
     return Scale(floor, floor, max(1.0, total * np.count_nonzero(magnitudes) / max(1, magnitudes.size)))
+
+
+def _typical(magnitudes: np.ndarray) -> float:
+    """The median, but for a mask's huge constant, even where that fills most of the array."""
+    median = quantile(magnitudes, 0.5)
+    if median < 1e3 or np.unique(np.round(16 * np.log2(magnitudes[magnitudes >= median]))).size > 4:
+        return median
+    unmasked = magnitudes[magnitudes < median / 64]
+    return _typical(unmasked) if unmasked.size >= 4 else median
 
 
 def _gradient_scale(magnitudes: np.ndarray, standard: Standard, least_floor: float) -> Scale:

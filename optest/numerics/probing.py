@@ -37,7 +37,9 @@ class Prober:
     """Each output's rounding error."""
 
     def part_noise(self) -> np.ndarray:
-        return 4 * np.sqrt(self.structure.sum_by_part((self.cotangent * self.noise) ** 2))
+        """Each output's own rounding, and that of a factor which they share."""
+        terms, total = self.cotangent * self.noise, self.structure.sum_by_part
+        return 4 * np.sqrt(total(terms**2)) + 2 * np.abs(total(np.where(self.base < 0, -terms, terms)))
 
     def tainted(self) -> np.ndarray:
         """The elements that may reach an output that is not finite."""

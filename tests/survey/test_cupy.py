@@ -4,7 +4,7 @@ import pytest
 
 from optest import Contract
 
-from .declaring import declare
+from .declaring import Fault, declare
 
 cupy = pytest.importorskip("cupy")
 ndimage = pytest.importorskip("cupyx.scipy.ndimage")
@@ -57,6 +57,24 @@ MEMBERS = {
     **dict.fromkeys(["erf", "sigmoid", "huber"], FLOAT32_ONLY),
     **dict.fromkeys(["max_pool", "avg_pool"], FILTER),
     "index_add": {"dtypes": ["float32", "float16"]},
+    # CuPy raises for these in bfloat16.
+    **{name: {"dtypes": ["float32", "float16"]} for name in ("sort", "median", "cumsum", "cumprod")},
 }
+FAULTS = [
+    Fault(
+        "argmax", "output-*", "With NaN at 1 and 12 of 24 elements it gives 12, where NumPy gives the first."
+    ),
+    Fault("sinc", "output-*", "sinc(nan) is 1."),
+    Fault(
+        "remainder",
+        "output-*",
+        "0.98 % inf is NaN, and in float32 0.974620879 % -9.07769106e-07 is positive.",
+    ),
+    Fault("dot", "output-*-float16", "It overflows inside: 24 terms near 3e4 whose sum is 49,448 give inf."),
+    Fault("norm", "output-*-float16", "Its squares overflow: a norm of 271 gives inf."),
+    Fault("var", "output-*-float16", "Its squares overflow: a variance of 4,923 gives inf."),
+    Fault("std", "output-*-float16", "Its squares overflow: a deviation of 67 gives inf."),
+    Fault("index_add", "output-*-float16", "add.at accumulates in float16."),
+]
 
-declare(globals(), "cupy", KERNELS, MEMBERS)
+declare(globals(), "cupy", KERNELS, MEMBERS, FAULTS)

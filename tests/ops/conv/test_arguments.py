@@ -1,9 +1,9 @@
 """A bad call gets a sentence that names the operator, the argument and its value."""
 
 import numpy as np
-import optest_ops
 import pytest
 
+import optest_ops
 from optest import UsageError
 
 X, W, GRAD = np.ones((2, 4, 5, 5)), np.ones((6, 4, 3, 3)), np.ones((2, 6, 3, 3))

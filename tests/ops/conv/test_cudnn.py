@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import numpy as np
-import optest_ops
 import pytest
 
 import optest
+import optest_ops
 
 from . import reference
 

@@ -1,13 +1,13 @@
 """The plain functions on NumPy arrays, and the reference that the other tests trust."""
 
 import numpy as np
-import optest_ops
 import pytest
+
+import optest
+import optest_ops
 from optest_ops.conv import unfolded
 from optest_ops.conv.geometry import conv_geometry
 from optest_ops.conv.problem import evenly_padded
-
-import optest
 
 from . import reference
 

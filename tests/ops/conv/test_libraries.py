@@ -6,12 +6,12 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
-import optest_ops
 import pytest
-from optest_ops.conv import dispatch, registration
 
 import optest
+import optest_ops
 from optest import places
+from optest_ops.conv import dispatch, registration
 
 from . import test_conv2d
 

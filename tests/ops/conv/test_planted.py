@@ -4,10 +4,10 @@ import unittest
 from functools import partial
 
 import pytest
-from optest_ops.conv.problem import Problem
-from optest_ops.conv.unfolded import Unfolded
 
 import optest
+from optest_ops.conv.problem import Problem
+from optest_ops.conv.unfolded import Unfolded
 
 from . import test_conv2d
 

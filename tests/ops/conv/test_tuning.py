@@ -9,12 +9,11 @@ import pytest
 pytest.importorskip("cupy")
 pytest.importorskip("cudnn")
 
+import optest
 from optest_ops.conv import cudnn_tuning, depthwise_plan, probe, transposed_plan
 from optest_ops.conv.geometry import conv_geometry
 from optest_ops.conv.problem import Problem
 from optest_ops.cuda.compiler import compile_source
-
-import optest
 
 
 class FakePlan(NamedTuple):
