@@ -238,7 +238,7 @@ class GradientJudge:
             if self._is_own_claim(wide) and (finding := self._probe_wide(j, wide, effort)):
                 return finding
             # Rounding to float32 inside can hide, from each element, a term that they show together.
-            smooth = norm(ray.errors) < norm(ray.slopes) / 256
+            smooth = ray.signal * 2**-22 < ray.noise and norm(ray.errors) < norm(ray.slopes) / 256
             return (
                 _direction_finding(gradient, found)
                 if smooth and found.gap > found.total / 16 + 8 * found.allowed

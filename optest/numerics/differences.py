@@ -169,6 +169,8 @@ def roughness(
         short = one_sided_slopes(lambda distance, by=factor: outputs_at(distance / by), base)  # type: ignore[misc]
         left, right = short.left * factor, short.right * factor
         gaps = np.abs(left - near.left) + np.abs(right - near.right)
-        # Only a steeper slope counts: at a stationary point the shorter step is flatter.
-        rough += np.where((np.abs(left) + np.abs(right) > steepness) & (gaps > 16 * factor * noise), gaps, 0)
+        # A far flatter slope does not count: that is what a stationary point gives.
+        rough += np.where(
+            (np.abs(left) + np.abs(right) > steepness / 16) & (gaps > 16 * factor * noise), gaps, 0
+        )
     return rough
