@@ -165,6 +165,8 @@ def roughness(
 ) -> np.ndarray:
     """How far a much shorter step disagrees with `near`, as it does where one step spans many jumps."""
     rough, steepness = np.zeros_like(base), np.abs(near.left) + np.abs(near.right)
+    # Where most outputs are rough, their measured noise is roughness too. An output's own size bounds it.
+    noise = np.minimum(noise, 2**-8 * np.maximum(np.abs(base), steepness))
     for factor in _SHORTER:
         short = one_sided_slopes(lambda distance, by=factor: outputs_at(distance / by), base)  # type: ignore[misc]
         left, right = short.left * factor, short.right * factor
