@@ -68,6 +68,8 @@ class OpTest(unittest.TestCase):
             add_tests(cls)
 
     def run(self, result: unittest.TestResult | None = None) -> unittest.TestResult | None:
+        # Paddle's tests add to these without making them first.
+        vars(self).update({name: {} for name in ("attrs", "outputs") if getattr(self, name) is None})
         with _seeded(self._seed()):
             return super().run(result)
 

@@ -1,18 +1,15 @@
 """The gradient check, of any order."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
 from ..errors import Unsupported
 from ..numerics.blocks import norm
 from ..numerics.compare import compare
-from ..numerics.differences import hair_away
-from ..numerics.dtypes import FLOAT64, as_pairs, widen
+from ..numerics.dtypes import as_pairs, widen
 from ..numerics.sensitivity import Values
 from ..numerics.tolerances import Standard, Tolerance, coarsest
 from .cotangents import backward_problem
@@ -24,9 +21,8 @@ from .partial import Loss, Partial, needs_reference
 from .problem import Problem
 from .routine import Routine
 from .ties import tie_finding
+from .wide_backward import Agreement, WideBackward, find_wide_backward
 
-# How closely a wide backward must match differences, relative to the norm of the terms.
-_AGREEMENT = {8: 2.0**-23, 4: 2.0**-16}
 _LATER_EFFORT = 2.0**-12
 """Of the first call's: a stale value shows in any few elements."""
 
@@ -48,21 +44,11 @@ def check_gradients(
     if findings or order == 1:
         return findings
     # The backward is now the operator. Its own wide form has just been verified, if the reference has none.
-    trusted = backward.reference if judge.trusts_reference else None
+    wide = judge.wide_backward
+    trusted = backward.reference if wide and wide.independent and all(wide.verified) else None
     second = replace(backward, reference=trusted, result_dtypes=(), result_shapes=())
     varied = [k for k in second.differentiable() if k < backward.cotangents or k - backward.cotangents in wrt]
     return check_gradients(second, varied, order - 1)
-
-
-class Agreement(NamedTuple):
-    """Of a backward with differences of the forward, along one direction."""
-
-    gap: float
-    allowed: float
-    size: float
-    """The norm of the terms."""
-    total: float
-    """The sum of their magnitudes."""
 
 
 def _direction_finding(gradient: InputGradient, found: Agreement) -> Finding:
@@ -94,7 +80,6 @@ class GradientJudge:
         """`first` is the judge of the first call, if this is for a later one."""
         self.forward, self.backward, self.wrt, self.first = forward, backward, wrt, first
         self.cotangents = backward.args[: backward.cotangents]
-        self.trusts_reference: bool = first.trusts_reference if first else True
         self.accepted: Values | None = None
 
     def at(self, args: Values) -> "GradientJudge":
@@ -135,27 +120,15 @@ class GradientJudge:
         return [Partial(self.loss, k, self.forward.rng, s) for k, s in zip(self.wrt, known, strict=True)]
 
     @cached_property
-    def wide_backward(self) -> Routine | None:
-        """The reference differentiated, or the operator's own backward in a wide type."""
-        wide, count = self.loss.wide, self.backward.cotangents
-        if self.forward.reference is None:
-            return wide.backward(count, self.wrt)
-        if self.backward.reference and self.trusts_reference:
-            with suppress(Exception):
-                if not self.first:
-                    self.backward.reference(self.backward.args)
-                return self.backward.reference
-        self.trusts_reference = False
-        own = replace(self.backward.kernel, precision=FLOAT64)
-        if self.backward.is_kernel(own):
-            return own
-        # With a reference at hand, a function is given no dtype that it may choke on.
-        safe = self.backward.wide_kernels if self.backward.wide_trust != "unsafe" else ()
-        for other in safe:
-            with suppress(Exception):
-                if other.precision == FLOAT64 and (self.first or other(self.backward.args)):
-                    return other if not self.first or self.first.wide_backward else None
-        return None
+    def wide_backward(self) -> WideBackward | None:
+        earlier = self.first.wide_backward if self.first else None
+        if self.first:
+            routine = earlier.routine if earlier else None
+        else:
+            routine = find_wide_backward(self.forward, self.backward, self.wrt)
+        if routine is None:
+            return None
+        return WideBackward(routine, self.partials, routine is self.backward.reference, earlier)
 
     def __call__(self, results: Values) -> list[Finding]:
         try:
@@ -221,31 +194,38 @@ class GradientJudge:
         wide, effort = self.wide_backward, _LATER_EFFORT if self.first else 1.0
         if not self.first:
             self.partials[j].require_measurable(own=self.forward.reference is None)
-        if wide is None:
-            return gradient.by_probing(effort)
-        if self._verified[j]:
-            return self._against_wide(j, gradient, wide)
-        if wide is self.backward.reference:
-            self.trusts_reference = False
-        with suppress(Blurred):
-            finding = gradient.by_probing(effort, may_blur=self.forward.reference is not None)
-            decisive = finding and (not self.first or finding.tolerance_used > LATER_MARGIN)
-            if decisive or not (self._is_own_claim(wide) or self.backward.is_kernel(wide)):
-                return finding
-            found, ray = self._agreement(j, self.partials[j]), self.partials[j].ray
-            if found.gap <= found.allowed:
-                return None
-            if self._is_own_claim(wide) and (finding := self._probe_wide(j, wide, effort)):
-                return finding
-            # Rounding to float32 inside can hide, from each element, a term that they show together.
-            smooth = ray.signal * 2**-22 < ray.noise and norm(ray.errors) < norm(ray.slopes) / 256
-            return (
-                _direction_finding(gradient, found)
-                if smooth and found.gap > found.total / 16 + 8 * found.allowed
-                else None
-            )
-        # No single element can be measured, which leaves the one direction.
-        found = self._agreement(j, self.partials[j])
+        if wide and wide.verified[j]:
+            return gradient.against_wide(wide, j)
+        try:
+            finding = gradient.by_probing(effort, may_blur=not wide or self.forward.reference is not None)
+        except Blurred:
+            assert wide
+            return self._judge_as_a_whole(j, gradient.afresh(), wide)
+        if not wide or (finding and (not self.first or finding.tolerance_used > LATER_MARGIN)):
+            return finding
+        return self._explain_disagreement(j, gradient, wide, effort)
+
+    def _explain_disagreement(
+        self, j: int, gradient: InputGradient, wide: WideBackward, effort: float
+    ) -> Finding | None:
+        """The kernel's elements pass, but the operator must answer for its own wide backward too."""
+        is_kernel = self.backward.is_kernel(wide.routine)
+        claimed = is_kernel or self.forward.reference is None or self.backward.wide_trust == "declared"
+        if wide.independent or not claimed:
+            return None
+        found, ray = wide.agreement(j), self.partials[j].ray
+        if found.gap <= found.allowed:
+            return None
+        if not is_kernel and (finding := self._probe_wide(j, wide.routine, effort)):
+            return finding
+        # Rounding to float32 inside can hide, from each element, a term that they show together.
+        rounds = ray.signal * 2**-22 < ray.noise and norm(ray.errors) < norm(ray.slopes) / 256
+        gross = found.gap > found.total / 16 + 8 * found.allowed
+        return _direction_finding(gradient, found) if rounds and gross else None
+
+    def _judge_as_a_whole(self, j: int, gradient: InputGradient, wide: WideBackward) -> Finding | None:
+        """No single element can be measured, which leaves the one direction."""
+        found = wide.agreement(j)
         if found.gap > 2 * found.allowed:
             return _direction_finding(gradient, found)
         if not found.allowed < found.size / 4:
@@ -253,19 +233,7 @@ class GradientJudge:
                 raise Unfair("uninformative")
             raise needs_reference(self.forward.record.operator, "rounds too much to show its gradient")
         self.backward.record.note(f"Checked only as a whole: {gradient.subject}, for want of a reference.")
-        return self._against_wide(j, gradient.afresh(), wide)
-
-    def _against_wide(self, j: int, gradient: InputGradient, wide: Routine) -> Finding | None:
-        return gradient.against_wide(
-            as_pairs(np.asarray(self._near[j])),
-            lambda distance: self._wide_gradient(j, self._hair_away(distance)),
-            lambda args: as_pairs(np.asarray(wide(args)[j])),
-        )
-
-    def _is_own_claim(self, wide: Routine) -> bool:
-        """Whether `wide` is another kernel than the one under test, which the operator must answer for."""
-        claimed = self.forward.reference is None or self.backward.wide_trust == "declared"
-        return claimed and wide is not self.backward.reference and not self.backward.is_kernel(wide)
+        return gradient.against_wide(wide, j)
 
     def _probe_wide(self, j: int, wide: Routine, effort: float) -> Finding | None:
         """Find the elements in which the operator's wide backward disagrees with its wide forward."""
@@ -282,80 +250,3 @@ class GradientJudge:
         subject = f"{self._subject(j)} in {wide.precision}"
         problem = replace(self.backward, tolerance=Tolerance(), args=[*self.cotangents, *self.loss.args])
         return InputGradient(problem, self.partials[j], subject, stored, standard).by_probing(effort)
-
-    @cached_property
-    def _verified(self) -> list[bool]:
-        if self.first and (self.wide_backward is self.backward.reference or self._follows_inputs(self.first)):
-            return self.first._verified
-        return [not partial.x.size or self._verify(j, partial) for j, partial in enumerate(self.partials)]
-
-    @np.errstate(all="ignore")
-    def _follows_inputs(self, first: "GradientJudge") -> bool:
-        """Whether a wide backward, verified once, is roughly right here too, and so kept nothing stale."""
-        rays = {j: old.ray.displacement for j, old in enumerate(first.partials) if old.x.size}
-        if not all(first._verified) or any(self._near[j] is None for j in rays):
-            return False
-        ahead, behind = (
-            self.loss.outputs({self.wrt[j]: self.partials[j].x + sign * move for j, move in rays.items()})
-            for sign in (1, -1)
-        )
-        stated = [as_pairs(np.asarray(self._near[j])) * move for j, move in rays.items()]
-        gap = sum(terms.sum() for terms in stated) - self.loss.cotangent @ (ahead - behind) / 2
-        return bool(abs(gap) < 2**-12 * min(filter(None, map(norm, stated)), default=0))
-
-    def _verify(self, j: int, partial: Partial) -> bool:
-        """Whether the wide backward agrees with differences along one direction, closely enough to tell."""
-        found = self._agreement(j, partial)
-        if not found.gap <= found.allowed or not partial.ray.weights.any():
-            return False
-        # One wrong element must stand out, unless there is nothing but float64's noise to measure.
-        telling = found.allowed < found.size / np.sqrt(partial.x.size) / 8
-        vanishes = self.loss.dtype == FLOAT64 and found.size <= 4 * found.allowed
-        return bool(telling or vanishes) or self.wide_backward is self.backward.reference
-
-    @np.errstate(all="ignore")
-    def _agreement(self, j: int, partial: Partial) -> Agreement:
-        ray, loss = partial.ray, self.loss
-        point = loss.moved({partial.k: partial.x + 2 * ray.displacement})
-        gradient = self._wide_gradient(j, point, loss.weighted(ray.weights))
-        stated = np.where(ray.displacement != 0, gradient * ray.displacement, 0)
-        measured = loss.cotangent * ray.weights * ray.slopes
-        noise = 4 * norm(loss.cotangent * ray.weights * ray.errors)
-        size = max(norm(stated), norm(measured))
-        allowed = _AGREEMENT[loss.dtype.itemsize] * size + noise
-        return Agreement(abs(stated.sum() - measured.sum()), allowed, size, np.abs(measured).sum())
-
-    def _wide_gradient(self, j: int, args: Values, cotangents: Values | None = None) -> np.ndarray:
-        """NaN where the wide backward gives none."""
-        assert self.wide_backward
-        shape = self.partials[j].x.shape
-        with suppress(Exception):
-            gradient = as_pairs(np.asarray(self.wide_backward([*(cotangents or self.cotangents), *args])[j]))
-            if gradient.shape == shape:
-                return gradient
-        return np.full(shape, np.nan)
-
-    @cached_property
-    def _near(self) -> Values:
-        """The wide gradients just off the inputs, where no tie or zero is left."""
-        assert self.wide_backward
-        return self.wide_backward([*self.cotangents, *self._hair_away(1)])
-
-    @cached_property
-    def _hairs(self) -> dict[int, np.ndarray]:
-        # An input that the outputs do not follow may be a mask, or the x of a step, which a move would flip.
-        partials = self.first.partials if self.first else self.partials
-        return {
-            own.k: hair_away(own.x, partial.ray.typical, self.loss.dtype, own.rng)
-            for own, partial in zip(self.partials, partials, strict=True)
-            if own.x.size and partial.ray.signal
-        }
-
-    def _hair_away(self, distance: float) -> Values:
-        """On the far side, tied elements come in a new order."""
-        rng = self.forward.rng if distance < 0 else None
-        xs = {p.k: p.x for p in self.partials}
-        hairs = {
-            k: hair * rng.uniform(0.1, 1, hair.shape) if rng else hair for k, hair in self._hairs.items()
-        }
-        return self.loss.moved({k: xs[k] + distance * hair for k, hair in hairs.items()})

@@ -20,6 +20,7 @@ from .findings import Finding, Unfair, cannot_fail, value_finding
 from .hidden_terms import HiddenTerms
 from .partial import Partial, work_of_one_run
 from .problem import Problem
+from .wide_backward import WideBackward
 
 _COLUMNS = 96
 """How many elements of each independent part are measured singly."""
@@ -52,20 +53,18 @@ class InputGradient:
     def afresh(self) -> "InputGradient":
         return InputGradient(self.problem, self.partial, self.subject, self.stored, self.standard)
 
-    def against_wide(
-        self, wide: np.ndarray, away: Callable[[float], np.ndarray], evaluate: Callable[[Values], np.ndarray]
-    ) -> Finding | None:
-        """`wide` is the gradient a hair's breadth from the inputs, and `away` gives it at other distances."""
-        self.expected = wide
+    def against_wide(self, backward: WideBackward, j: int) -> Finding | None:
+        """By the wide gradient `j`, a hair's breadth from the inputs."""
+        self.expected = wide = backward.away(j, 1)
         result = self._compare()
         if not result.passed:
             # Where the true gradient is zero, the hair itself is all there is to see.
             with np.errstate(invalid="ignore"):
-                drift = 2 * np.abs(away(2) - wide)
+                drift = 2 * np.abs(backward.away(j, 2) - wide)
                 self.expected = wide = np.where(np.abs(self.actual - wide) <= drift, self.actual, wide)
             result = self._compare()
         if not result.passed or not np.isfinite(wide).all():
-            self.expected, other = wide.copy(), away(-2.5)
+            self.expected, other = wide.copy(), backward.away(j, -2.5)
             self.floor = scale_of(wide, self.standard, Leeway()).floor
             # Ties of three or more can look the same from two sides, but not in many places at once.
             few = 0 < result.wrong <= _FEW
@@ -73,7 +72,7 @@ class InputGradient:
                 self.least_floor = self.floor
                 self._settle_kinks(wide, other)
                 result = self._compare()
-        return self._conclude(result, wide, evaluate)
+        return self._conclude(result, wide, bind(backward.gradient, j))
 
     def by_probing(self, effort: float = 1.0, may_blur: bool = True) -> Finding | None:
         """Raises `Blurred`, unless `may_blur`, if rounding in the forward hides most elements."""

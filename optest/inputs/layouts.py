@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 Shape = tuple[int, ...]
-ALIGNMENT = 64
 
 
 class Layout(NamedTuple):
