@@ -17,7 +17,7 @@ from .problem import Problem
 from .routine import Routine
 
 _ROUNDS = (2, 8, 16, 32)
-_GROSS_ERROR = 0.25
+_GROSS_ERROR, _BEYOND_CANCELLATION = 0.25, 1e8
 # A computed angle is a product of a few float32 values, one of them often a power.
 _ANGLE_ROUNDINGS = 32
 
@@ -55,6 +55,7 @@ class Conditioning:
             leeway = Leeway(self.slopes.of(k), self.secants.of(k))
             result = compare_with(leeway)
             hopeless = result.judged >= 32 and result.wrong > result.judged / (2 if samples == 2 else 8)
+            hopeless |= leeway.jumps is None and _BEYOND_CANCELLATION < result.worst < np.inf
             if samples == 2 and not hopeless and not (result.passed and result.used < 0.5):
                 continue
             if result.passed or hopeless or (leeway.jumps is None and not 1 < result.worst < 4):

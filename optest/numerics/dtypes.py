@@ -56,9 +56,12 @@ def convert(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """`array` in `dtype`, rounded once, with no warning of overflow or NaN. It may be `array` itself."""
     if array.dtype == dtype:
         return array
+    # For blocks that fit in cache, these two are several times as fast as astype.
     if array.dtype == FLOAT16 and dtype in (FLOAT32, FLOAT64) and 2**12 <= array.size <= 2**17:
-        # Four times as fast as NumPy's own conversion.
         return _every_float16(dtype).take(array.view(np.uint16), mode="wrap")
+    if array.dtype == BFLOAT16 and dtype == FLOAT32 and 2**12 <= array.size <= 2**17:
+        words = array.view(np.uint16).astype(np.uint32)
+        return np.left_shift(words, 16, out=words).view(FLOAT32)
     with np.errstate(all="ignore"):
         return array.astype(dtype)
 

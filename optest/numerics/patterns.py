@@ -74,7 +74,9 @@ def _relation(actual: np.ndarray, expected: np.ndarray, noise: float) -> str:
 
 
 def _factor(factor: complex) -> str:
-    return f"{factor:.{4 if abs(factor - 1) > 2e-3 else 10}g}"
+    """With enough digits to show how far it is from 1."""
+    distance = abs(factor - 1)
+    return f"{factor:.{max(4, 3 - math.ceil(math.log10(distance))) if 0 < distance < math.inf else 4}g}"
 
 
 def _rearrangement(actual: np.ndarray, expected: np.ndarray, noise: float) -> str:
