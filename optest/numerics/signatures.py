@@ -32,7 +32,10 @@ def crude_rounding(actual: np.ndarray, expected: np.ndarray, standard: Standard)
     mantissas = np.abs(np.frexp(differing)[0])
     spread = min(np.count_nonzero(mantissas < 0.65), np.count_nonzero(mantissas > 0.8)) >= _WITNESSES // 4
     if spread and np.mean(actual == np.trunc(expected / step) * step) >= 0.99:
-        return "every value is truncated toward zero, not rounded to nearest"
+        # Among a few dozen values, one rounded factor can still give the same bits by chance.
+        factors = 1 - np.linspace(0.25, 1.25, 65)[:, None] * unit_roundoff(storage)
+        if (widen(convert(expected * factors, storage)) == actual).mean(1).max() < 0.98:
+            return "every value is truncated toward zero, not rounded to nearest"
     return ""
 
 

@@ -41,7 +41,13 @@ FAULTS = [
         rare=True,
         inputs={"x": [[6e-8, 0.4]]},
     ),
-    Fault("logsumexp", HALF_GRAD, "In bfloat16 the gradient at [256, 256] is [1, 1], not [0.5, 0.5]."),
+    Fault("logsumexp", FLOAT16_GRAD, "It reuses its rounded output, so each row is off by one factor."),
+    Fault(
+        "logsumexp", "grad-cpu-bfloat16", "The gradient at [256, 256] is [1, 1], not [0.5, 0.5].", rare=True
+    ),
+    Fault(
+        "prod", "output-cpu-float16", "Overflow inside: the product of [300, 300, 0.01] is inf.", rare=True
+    ),
     Fault(
         "logcumsumexp",
         HALF_GRAD,
