@@ -68,6 +68,9 @@ def _coherent(cotangent: np.ndarray, output: np.ndarray) -> np.ndarray:
     """Of one sign, larger, and leaning on the output: random signs cancel the mean terms of a wide norm."""
     values = widen(cotangent)
     leaning = np.where(widen(output).real < 0, 0.75, 2.0) * np.abs(values)
+    # Its product with a value near the top of the range must not overflow.
+    if np.abs(widen(output)).max(where=np.isfinite(output), initial=0) > float(limits(output.dtype).max) / 8:
+        leaning = leaning / 4
     return convert(
         np.asarray(leaning * (-1 if values.size and values.flat[0].real > 0 else 1)), cotangent.dtype
     )

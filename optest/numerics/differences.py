@@ -70,6 +70,8 @@ class Ray:
     """At most 1, and such that no output (one at a kink, say) adds more uncertainty than most do."""
     roundoff: float
     """The precision that the forward seems to compute in."""
+    whole: bool
+    """The outputs are whole numbers, and too small for rounding to have made them so."""
 
     @property
     def signal(self) -> float:
@@ -90,6 +92,8 @@ def best_ray(forward: Forward, x: np.ndarray, dtype: np.dtype, rng: np.random.Ge
         return _follow(forward, x, exact_displacement(x, displacement, dtype), step, typical, dtype)
 
     best = first = ray(typical * (_FIRST_STEP if dtype == FLOAT64 else 2.0**-14))
+    if first.whole and dtype == FLOAT64:
+        return first  # A true staircase, which a long step would take for a slope.
     # Longer steps help against rounding. Only where they do not are shorter ones safe from it.
     for factor in (_LADDER, 1 / _LADDER):
         while best.noise > _CRISP * best.signal:
@@ -126,7 +130,9 @@ def _follow(
     usual = quantile(sample(uncertainty), 0.9) or math.inf
     weights = np.minimum(1.0, usual / uncertainty)
     weights = weights if defined is None else weights * defined
-    return Ray(step, typical, displacement, slopes, errors, weights, roundoff)
+    sampled = sample(second)
+    whole = sampled.size > 0 and bool(np.all((sampled == np.round(sampled)) & (np.abs(sampled) < 2**20)))
+    return Ray(step, typical, displacement, slopes, errors, weights, roundoff, whole)
 
 
 class Slopes(NamedTuple):

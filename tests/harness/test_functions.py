@@ -314,3 +314,9 @@ def test_equal_values_are_no_excuse_where_the_function_is_smooth(seed):
         check_grad, in_wide(softmax), (x,), backward=in_wide(backward), reference=softmax, seed=seed
     )
     assert (error.findings[0].kind, error.findings[0].index) == ("values", (2, 5))
+
+
+def test_a_staircase_far_from_zero_is_not_taken_for_a_slope():
+    x, options = normal(200) * 1e4 + 3e4, {"reference": np.round}
+    check_grad(np.round, (x,), backward=lambda grad, x: 0 * grad, **options)
+    failure(check_grad, np.round, (x,), backward=lambda grad, x: 1 * grad, **options)

@@ -72,6 +72,18 @@ FAULTS = [
     Fault("asinh", FLOAT16_GRAD, "Overflow inside: the slope at 256 is 0, not 0.0039."),
     Fault("atan2", FLOAT16_GRAD, "Overflow inside: the slope in x at (1, 256) is 0, not 0.0039."),
     Fault("divide", FLOAT16_GRAD, "Overflow inside: the slope in y at (0.002, 0.002) is -inf, not -500."),
+    Fault(
+        "divide",
+        "output-cpu-float16",
+        "A broadcast divisor is inverted: [0.25, 0.25] / 5e-6 is inf.",
+        rare=True,
+    ),
+    Fault(
+        "power",
+        "output-cpu-float32",
+        "A subnormal base is neither kept nor flushed: 1e-39 ** 0.1.",
+        rare=True,
+    ),
     Fault("hypot", FLOAT16_GRAD, "Overflow inside: the gradient at (0.001, 0.003) is NaN."),
     Fault("softmax", FLOAT16_GRAD, "Underflow inside: the sum's gradient at 8,192 zeros is 1/8192, not 0."),
     Fault(
