@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from time import perf_counter
 from typing import Protocol
+from unittest import SkipTest
 
 import numpy as np
 
@@ -57,8 +58,6 @@ def run_trials(problem: Problem, judge: Judge) -> list[Finding]:
 
 
 def raised(error: Exception) -> Finding:
-    from unittest import SkipTest
-
     if isinstance(error, SkipTest):
         raise error
     return Finding("exception", "the kernel", f"raised {_one_line(error)}")
@@ -161,8 +160,7 @@ class _Trials:
             findings = self._in_layout(name, layouts) if layouts else []
             yield findings or []
             # A refusal may concern one argument only. And arrays that are all transposed alike can pass.
-            arrays = sum(arg is not None for arg in args)
-            if len(layouts) > 1 and (findings is None or (name == "transposed" and arrays > 1)):
+            if len(layouts) > 1 and (findings is None or name == "transposed"):
                 for k in list(layouts)[:_ALONE]:
                     yield self._in_layout(name, {k: layouts[k]}) or []
         if any(arg is not None and arg.size > 1 for arg in args[: self.problem.cotangents]):
