@@ -34,7 +34,7 @@ def where_it_binds(problem: Problem, expected: Values, run: Callable[[Values], V
     if any(e is not None and np.isinf(e).any() for e in expected):
         # A mask, log(0) or an infinite input is as infinite for small values. A formula's overflow is not.
         extend(tamed, lambda own, other: np.isinf(own) & (own == other))
-    if problem.exhaustive:
+    if problem.exhaustive and floats:
         finite = np.isfinite(next(iter(floats.values())))
         extend(
             tamed, lambda own, other: np.isnan(own) & np.isnan(other) & (own.shape == finite.shape and finite)

@@ -320,3 +320,13 @@ def test_a_staircase_far_from_zero_is_not_taken_for_a_slope():
     x, options = normal(200) * 1e4 + 3e4, {"reference": np.round}
     check_grad(np.round, (x,), backward=lambda grad, x: 0 * grad, **options)
     failure(check_grad, np.round, (x,), backward=lambda grad, x: 1 * grad, **options)
+
+
+def test_exhaustive_over_integers_that_leave_the_domain():
+    record = check_output(
+        lambda x: np.sqrt(x.astype("f4")),
+        (np.ones(1, "i2"),),
+        reference=lambda x: np.sqrt(x * 1.0),
+        exhaustive=True,
+    )
+    assert any("32,768 values" in note for note in record.notes)
