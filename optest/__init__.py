@@ -5,13 +5,13 @@ from typing import Any
 
 # Names load on first use: pytest imports this package for its plugin even in suites that never use it.
 _EXPORTS = {
-    "binding": "Saved",
-    "checks.findings": "Finding",
-    "contract": "Contract",
-    "declared.cases": "Case Choice load_case",
+    "calls.signatures": "Saved",
+    "results.findings": "Finding",
+    "calls.contract": "Contract",
+    "results.cases": "Case Choice load_case",
     "errors": "Unsupported UsageError",
-    "explicit.vocabulary": "CPUPlace CUDAPlace OneDNNPlace OpTestTool skip_check_grad_ci",
-    "factories": """
+    "api.explicit.vocabulary": "CPUPlace CUDAPlace OneDNNPlace OpTestTool skip_check_grad_ci",
+    "api.factories": """
         create_test_class create_test_fp16_class create_test_bf16_class
         create_test_cudnn_class create_test_cudnn_fp16_class create_test_cudnn_bf16_class
         create_test_channel_last_class create_test_cudnn_channel_last_class
@@ -20,17 +20,17 @@ _EXPORTS = {
         create_test_cudnn_padding_SAME_class create_test_cudnn_padding_VALID_class
     """,
     "frameworks": "Device Framework register_framework",
-    "functions": "assert_close check_grad check_output",
+    "api.functions": "assert_close check_grad check_output",
     "inputs.tensor": "Between OneOf Size Tensor",
-    "messages": "KernelError",
-    "numeric_gradient": "get_numeric_gradient",
+    "results.messages": "KernelError",
+    "api.numeric_gradient": "get_numeric_gradient",
     "numerics.bfloat16": "convert_float_to_uint16 convert_uint16_to_float",
     "numerics.dtypes": "as_dtype",
     "numerics.tolerances": "TOLERANCES",
-    "op_test": "OpTest",
-    "places": "Place register_library register_place require_place",
-    "records": "Record",
-    "registry": "REQUIRED ArraySpec Slot get_operator operators register_kernel register_operator",
+    "api.op_test": "OpTest",
+    "registry.places": "Place register_library register_place require_place",
+    "results.records": "Record",
+    "registry.operators": "REQUIRED ArraySpec Slot get_operator operators register_kernel register_operator",
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 __all__ = sorted(_MODULES)

@@ -1,6 +1,7 @@
 """The errors that are not verdicts on a kernel."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from unittest import SkipTest
 
 
@@ -22,3 +23,19 @@ def unknown_name(kind: str, name: object, known: Iterable[str], owner: str = "")
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     choices = f" Choose from: {', '.join(names)}." if names else " It takes none."
     return UsageError(start + hint + choices)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """For any framework, none of which need be imported."""
+    named = "OutOfMemory" in type(error).__name__ or "RESOURCE_EXHAUSTED" in str(error)[:100]
+    return isinstance(error, MemoryError) or named
+
+
+@contextmanager
+def tolerated() -> Iterator[None]:
+    """For a run at values of optest's choosing, which a reference may refuse. A lack of memory is no refusal."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise

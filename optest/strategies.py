@@ -5,11 +5,11 @@ from typing import Any
 from hypothesis import reject
 from hypothesis import strategies as st
 
-from .declared.cases import Case
-from .declared.suite import declaration_of
+from .api.declared.suite import declaration_of
 from .inputs.recipes import EmptyDomain
 from .inputs.strategies import arrays, attrs, broadcastable_shapes, drafts, dtypes, layouts, shapes, sizes
 from .numerics.dtypes import as_dtype
+from .results.cases import Case
 
 __all__ = ["arrays", "attrs", "broadcastable_shapes", "cases", "dtypes", "layouts", "shapes", "sizes"]
 

@@ -1,28 +1,23 @@
-"""Compares arrays that the caller has made, on their own device where they are large."""
+"""Compares two arrays with no function to rerun, by the table, and on their own device where they are large."""
 
-import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
-from ..frameworks import Array, Framework, framework_of
-from ..numerics.blocks import blocks, sample
-from ..numerics.compare import (
-    accepts_zeros,
-    aggregate_limit,
-    can_screen,
-    compare,
-    sample_scale,
-    screen,
-    signature,
-)
-from ..numerics.dtypes import FLOAT8, FLOAT32, as_dtype, is_inexact, unit_roundoff, widen
+from ..frameworks import Array, framework_of
+from ..frameworks.transfers import settled
+from ..numerics.arrays import beside, dtype_of, namespace, sample, size_of, working_dtype
+from ..numerics.bits import crude_rounding
+from ..numerics.compare import accepts_zeros, allowed_error, compare
+from ..numerics.dtypes import is_inexact
+from ..numerics.lasting import resolution
+from ..numerics.limits import table_limits
 from ..numerics.tolerances import Standard, Tolerance, coarsest
-from ..records import Record
-from .findings import Finding, cannot_fail, mismatch, value_finding
+from ..results.findings import Finding, cannot_fail, mismatch, value_finding
+from ..results.records import Record
 
-_ON_DEVICE_FROM, _DEVICE_BYTES = 1 << 18, 200 << 20
+_DEVICE_BYTES, _TEMPORARIES = 200 << 20, 4
 
 
 def close_findings(
@@ -38,86 +33,60 @@ def close_findings(
 def _findings(
     subject: str, actual: Array, expected: Array, tolerance: Tolerance, record: Record
 ) -> Iterator[Finding]:
-    storage, wanted = as_dtype(actual.dtype), as_dtype(expected.dtype)
+    storage, wanted, owner = dtype_of(actual), dtype_of(expected), framework_of(actual)
+    assert owner
     if tuple(actual.shape) != tuple(expected.shape):
         yield mismatch("shape", subject, tuple(actual.shape), tuple(expected.shape))
-        return
-    if (storage.kind == "c") != (wanted.kind == "c") or (
+    elif (storage.kind == "c") != (wanted.kind == "c") or (
         is_inexact(storage) != is_inexact(wanted) and expected.shape
     ):
         yield mismatch("dtype", subject, storage, wanted)
-        return
-    standard = Standard(coarsest([storage, wanted]), storage, tolerance=tolerance)
-    owner, other = framework_of(actual), framework_of(expected)
-    assert owner and other
-    if _share_memory(owner, actual, expected):
+    elif (
+        owner.has_views
+        and owner.owns(expected)
+        and actual.shape
+        and size_of(actual)
+        and storage == wanted
+        and owner.layout(actual) == owner.layout(expected)
+    ):
         complaint = "lies in the same memory as expected, so this test cannot fail"
         yield Finding(
             "tolerance", subject, complaint, remedy="Copy the expected values before the kernel runs."
         )
-        return
-    used = _clear_on_device(owner, actual, expected, standard) if owner is other else None
-    if used is not None:
-        record.count(used, standard.loosened())
-        return
-    found, values = owner.to_numpy(actual), other.to_numpy(expected)
-    result = compare(found, values, standard)
-    record.count(result.used, standard.loosened())
-    if not result.passed:
-        yield value_finding(subject, found, values, result, standard)
-    elif accepts_zeros(values, standard):
-        yield cannot_fail(subject, standard)
+    else:
+        with owner.computing(owner.device_of(actual)):
+            standard = Standard(storage, coarsest([storage, wanted]), tolerance)
+            yield from table_findings(subject, settled(actual), settled(expected), standard, record)
 
 
-def _share_memory(owner: Framework, actual: Array, expected: Array) -> bool:
-    if not owner.has_views or not owner.owns(expected) or not math.prod(actual.shape) or not actual.shape:
-        return False
-    return actual.dtype == expected.dtype and owner.layout(actual) == owner.layout(expected)
-
-
-def _clear_on_device(owner: Framework, actual: Array, expected: Array, standard: Standard) -> float | None:
-    """The share of the tolerance used, if the arrays pass without leaving their GPU. Else None."""
-    device, total = owner.device_of(actual), math.prod(actual.shape)
-    dtypes = standard.storage, as_dtype(expected.dtype)
-    if device.place == "cpu" or device != owner.device_of(expected) or total < _ON_DEVICE_FROM:
-        return None
-    if not can_screen(standard) or not is_inexact(dtypes[0]) or set(dtypes) & set(FLOAT8):
-        return None
-    work = np.result_type(*(FLOAT32 if dtype.itemsize < 4 else dtype for dtype in dtypes))
-    if dtypes[0] == dtypes[1] and owner.reduces_half_in_float32 and not standard.tolerance.given():
-        work = dtypes[0]
-    # Two temporaries a block, and a copy of each array that is converted.
-    size = _DEVICE_BYTES // work.itemsize // (2 + sum(dtype != work for dtype in dtypes))
-
-    def screen_blocks(xp: Any, found: Array, wanted: Array, masked: bool) -> Array:
-        figures: list[Array] = []
-        kind = getattr(xp, work.name)
-        for block in blocks(tuple(found.shape), size // (3 if masked else 1)):
-            first, second = xp.asarray(found[block], dtype=kind), xp.asarray(wanted[block], dtype=kind)
-            if masked:
-                same = (first == second) | (xp.isnan(first) & xp.isnan(second))
-                first, second = xp.where(same, 1, first), xp.where(same, 1, second)
-            figures.extend(screen(xp, first, second, standard, scale))
-        return xp.stack(figures).reshape(-1, 2)
-
-    run = owner.on_device(screen_blocks)
-    if run is None:
-        return None
-    with owner.activate(device, wide=work.itemsize > 4):
-        samples = owner.to_numpy(sample(actual)), owner.to_numpy(sample(expected))
-        magnitudes = np.nan_to_num(np.abs(widen(samples[1])), posinf=0)
-        if np.count_nonzero(magnitudes) < 32:
-            # Too sparse for a sample to show the scale, so nothing is granted for it.
-            magnitudes = np.zeros_like(magnitudes)
-        scale = sample_scale(samples[1], magnitudes, total, standard)
-        figures = widen(owner.to_numpy(run(actual, expected, False))).real
-        if np.isnan(figures).any():
-            figures = widen(owner.to_numpy(run(actual, expected, True))).real
-    # The figures are rounded too, so a result at the very limit is left to the full rule.
-    used = float(figures[:, 0].max()) * (1 + 4 * unit_roundoff(work))
-    if standard.tolerance.given():
-        return used if used <= 1 and not accepts_zeros(samples[1], standard) else None
-    aggregate = math.sqrt(figures[:, 1].sum(dtype=float) / scale.nonzero) / aggregate_limit(standard, scale)
-    return (
-        max(used, aggregate) if used <= 1 and aggregate <= 1 and not signature(*samples, standard) else None
+@np.errstate(all="ignore")
+def table_findings(
+    subject: str, actual: Array, expected: Array, standard: Standard, record: Record
+) -> list[Finding]:
+    if not size_of(actual):
+        return []
+    actual, bounds = beside(actual, expected), table_limits(expected, standard)
+    on_host = namespace(expected) is np
+    result = compare(
+        actual,
+        bounds,
+        None if on_host else _DEVICE_BYTES // _TEMPORARIES // working_dtype(actual, expected).itemsize,
     )
+    if not result.passed:
+        return [value_finding(subject, actual, bounds, result)]
+    sampled = sample(expected)
+    some = replace(bounds, expected=sampled[np.isfinite(sampled)].astype(working_dtype(sampled)))
+    if not standard.tolerance.given() and (crude := crude_rounding(sample(actual), sampled, standard)):
+        complaint = "is inside the limits, but has an error that rounding does not explain"
+        return [replace(value_finding(subject, actual, bounds, result, complaint), pattern=crude)]
+    if standard.tolerance.given() and compare(0 * some.expected, some).passed and accepts_zeros(bounds):
+        return [cannot_fail(subject, standard)]
+    sizes = np.abs(some.expected[some.expected != 0])
+    if standard.tolerance.given():
+        finest = 1 / (np.abs(some.expected) / allowed_error(some)).max(initial=0)
+    else:
+        finest = resolution(sizes / np.maximum(sizes, bounds.floor), bounds.aggregate)
+    record.count(
+        result.used, standard.loosened(), finest if is_inexact(standard.storage) and finest < np.inf else None
+    )
+    return []

@@ -4,52 +4,59 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..numerics.dtypes import is_inexact, widen
-from ..numerics.sensitivity import Values
-from .problem import Problem
+from ..calls.call import Call
+from ..numerics.arrays import Array, Values, beside, dtype_of, namespace, widened
+from ..numerics.dtypes import is_inexact
 
 
-@np.errstate(all="ignore")
-def where_it_binds(problem: Problem, expected: Values, run: Callable[[Values], Values]) -> list[np.ndarray]:
+def where_it_binds(call: Call, expected: Values, run: Callable[[Values], Values]) -> list[Array]:
     """Flags for each result. `run` gives the reference's results for other arguments, or None for each."""
-    binding = [np.asarray(e is not None and np.isfinite(e)) for e in expected]
-    if all(flags.all() for flags in binding):
+    binding = [None if e is None else namespace(e).isfinite(e) for e in expected]
+    if all(flags is None or flags.all() for flags in binding):
         return binding
-    floats = {k: widen(x) for k, x in enumerate(problem.args) if x is not None and is_inexact(x.dtype)}
+    floats = {k: widened(x) for k, x in enumerate(call.args) if x is not None and is_inexact(dtype_of(x))}
 
-    def extend(change: Callable[[np.ndarray], np.ndarray], holds: Callable[..., np.ndarray]) -> None:
-        others = run(
-            [np.asarray(change(floats[k])) if k in floats else x for k, x in enumerate(problem.args)]
-        )
+    def extend(change: Callable[[Array], Array], holds: Callable[..., Array]) -> None:
+        others = run([change(floats[k]) if k in floats else x for k, x in enumerate(call.args)])
         for k, (own, other) in enumerate(zip(expected, others, strict=True)):
             if own is not None and other is not None:
-                binding[k] = binding[k] | holds(own, other)
+                binding[k] = binding[k] | holds(namespace(own), own, other)
 
-    def tamed(x: np.ndarray) -> np.ndarray:
-        return np.where(np.isinf(x), x, x / (1 + np.abs(x)))
+    def tamed(x: Array) -> Array:
+        return namespace(x).where(namespace(x).isinf(x), x, x / (1 + abs(x)))
 
-    if any(np.isnan(x).any() for x in floats.values()):
+    if any(namespace(x).isnan(x).any() for x in floats.values()):
         # It passes an input's NaN on.
-        extend(lambda x: np.where(np.isnan(x), 0.5, x), lambda own, other: np.isnan(own) & np.isfinite(other))
-    if any(e is not None and np.isinf(e).any() for e in expected):
-        # A mask, log(0) or an infinite input is as infinite for small values. A formula's overflow is not.
-        extend(tamed, lambda own, other: np.isinf(own) & (own == other))
-    if problem.exhaustive and floats:
-        finite = np.isfinite(next(iter(floats.values())))
         extend(
-            tamed, lambda own, other: np.isnan(own) & np.isnan(other) & (own.shape == finite.shape and finite)
+            lambda x: namespace(x).where(x != x, 0.5, x),
+            lambda xp, own, other: xp.isnan(own) & xp.isfinite(other),
+        )
+    if any(e is not None and namespace(e).isinf(e).any() for e in expected):
+        # A mask, log(0) or an infinite input is as infinite for small values. A formula's overflow is not.
+        extend(tamed, lambda xp, own, other: xp.isinf(own) & (own == other))
+    if call.exhaustive and floats:
+        (x,) = floats.values()
+        extend(
+            tamed,
+            lambda xp, own, other: (
+                xp.isnan(own) & xp.isnan(other) & (own.shape == x.shape and xp.isfinite(beside(x, own)))
+            ),
         )
     return binding
 
 
-def judged_elements(
-    problem: Problem, binding: np.ndarray, actual: np.ndarray, expected: np.ndarray
-) -> np.ndarray:
+def judged_elements(call: Call, binding: Array, actual: Array, expected: Array) -> Array:
     """Those of the `binding` elements that the kernel can be held to."""
-    if actual.dtype.kind in "iu" and expected.dtype.kind in "iuf":
-        return binding & (expected >= np.iinfo(actual.dtype).min) & (expected <= np.iinfo(actual.dtype).max)
-    unsettled = np.isinf(expected) & np.isnan(actual) & (not problem.exhaustive)
+    xp, dtype = namespace(expected), dtype_of(actual)
+    if dtype.kind in "iu" and dtype_of(expected).kind in "iuf":
+        return (
+            binding
+            & (expected * 1.0 >= float(np.iinfo(dtype).min))
+            & (expected * 1.0 <= float(np.iinfo(dtype).max))
+        )
+    if call.exhaustive or not is_inexact(dtype) or not xp.isinf(expected).any():
+        return binding
     # Beside an infinite input NaN will do for an infinity, as inf - inf makes it in a logsumexp.
-    if unsettled.any() and any(arg is not None and np.isinf(arg).any() for arg in problem.args):
-        return binding & ~unsettled
+    if any(x is not None and namespace(x).isinf(widened(x)).any() for x in call.args):
+        return binding & ~(xp.isinf(expected) & xp.isnan(widened(actual)))
     return binding

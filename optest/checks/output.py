@@ -1,260 +1,206 @@
 """The output check."""
 
-from collections.abc import Iterator
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
-from ..numerics.blocks import quantile
-from ..numerics.compare import Comparison, Leeway, accepts_zeros, compare
-from ..numerics.dtypes import FLOAT64, convert, is_inexact, limits, widen, widest
-from ..numerics.sensitivity import Values
-from ..numerics.tolerances import Standard, coarsest, computing_dtypes, flushable
-from .conditioning import Conditioning, proves_nothing
+from ..calls.call import Call
+from ..calls.routine import Routine
+from ..errors import tolerated
+from ..numerics.arrays import (
+    Array,
+    Values,
+    beside,
+    cast,
+    dtype_of,
+    namespace,
+    norm,
+    sample,
+    size_of,
+    widened,
+    working_dtype,
+)
+from ..numerics.compare import Comparison, Limits, compare, errors
+from ..numerics.dtypes import is_inexact, limits, widen
+from ..numerics.limits import least_limits, unit_spread
+from ..numerics.tolerances import flushable
+from ..results.findings import Finding, Unfair, outside_domain
+from .capacity import within_memory
 from .fairness import judged_elements, where_it_binds
-from .findings import Finding, Unfair, cannot_fail, outside_domain, value_finding
-from .form import form_findings
 from .hazards import run_trials
-from .problem import Problem
+from .judge import Judge, Rerun
+from .shapes import shape_findings
+from .simulation import Expected, Simulator
 
-_MIXED_MARGIN = 8
-"""A half result is rounded by its size, which may be several times its sensitivity."""
-_FEW = 64
-"""Fewer values than this do not show an output's typical size."""
-
-
-def check_outputs(problem: Problem) -> list[Finding]:
-    """Judge the kernel by the problem's wide function."""
-    judge = OutputJudge(problem)
-    if problem.generated:
-        judge.require_fair()
-    return run_trials(problem, judge)
+_GROSS, _GROSS_FROM = 0.25, 16
+"""No rounding excuses an error of this share of a whole result, if that has so many elements."""
+_HAIR, _HAIR_RUNS = 2.0**-44, 8
+"""A rounding so slight that it moves only what is exactly on a jump."""
+_MIDPOINTS = 0.01
+"""A smaller share of such elements may have been put there by the reference's own rounding."""
 
 
-def check_stated_outputs(problem: Problem, stated: Values, originals: Values | None) -> list[Finding]:
-    """Judge the kernel by values that the test states, which it may have made from unrounded `originals`."""
-    return run_trials(problem, _StatedJudge(problem, stated, originals))
-
-
-class OutputJudge:
-    def __init__(self, problem: Problem, stated: Values | None = None) -> None:
-        self.problem, self.stated = problem, stated
-
-    @cached_property
-    def expected(self) -> Values:
-        if self.stated is not None:
-            return self.stated
-        assert self.problem.wide
-        with outside_domain() if self.problem.generated else nullcontext():
-            return self.problem.wide(self.problem.args)
-
-    def require_fair(self) -> None:
-        if any(e is not None and e.size for e in self.expected) and not any(
-            np.any(bound) for bound in self._binding
-        ):
-            raise Unfair("out of domain")
-
-    def at(self, args: Values) -> "OutputJudge | None":
-        wide = self.problem.wide
-        if wide is None or self.problem.is_kernel(wide):
-            return None
-        judge = OutputJudge(self.problem.with_args(args))
-        judge.require_fair()
-        return judge
-
-    def __call__(self, results: Values) -> list[Finding]:
-        findings = form_findings(self.problem, results, self.expected, from_reference=self.stated is None)
-        if findings and len(results) != len(self.expected):
-            return findings
-        misshapen, unfair = {finding.subject for finding in findings}, None
-        for k, (actual, expected) in enumerate(zip(results, self.expected, strict=True)):
-            judged = k not in self.problem.ignored and self.problem.subject(k) not in misshapen
-            if judged and actual is not None and expected is not None:
-                try:
-                    findings.extend(self.value_findings(k, actual, expected))
-                except Unfair as error:
-                    unfair = error
-        if unfair and not findings:
-            raise unfair
-        return findings
-
-    def value_findings(self, k: int, actual: np.ndarray, expected: np.ndarray) -> Iterator[Finding]:
-        problem = self.problem
-        standard = problem.standard(actual.dtype, expected.dtype)
-        binding = (
-            judged_elements(problem, self._binding[k], actual, expected) if problem.generated else np.True_
-        )
-        if not binding.all():
-            actual, expected = (np.where(binding, x, x.dtype.type(0)) for x in (actual, expected))
-            if problem.exhaustive:
-                problem.record.note(
-                    f"Not judged: {np.count_nonzero(~binding):,} values with no finite reference."
-                )
-        result = compare(actual, expected, standard)
-        if not result.passed and problem.wide and self._flushed:
-            expected = self._or_flushed(k, actual, expected)
-            result = compare(actual, expected, standard)
-        if not result.passed and problem.wide and problem.tolerance.uses_sensitivity:
-            result = self._with_leeway(k, actual, expected, standard, result)
-        if result.passed and (finer := self._at_own_precision(k, actual, expected, standard)):
-            result, standard = finer
-        problem.record.count(result.used, standard.loosened())
-        if not result.passed:
-            yield value_finding(problem.subject(k), actual, expected, result, standard)
-        elif problem.typical and accepts_zeros(expected, standard):
-            yield cannot_fail(problem.subject(k), standard)
-
-    def _at_own_precision(
-        self, k: int, actual: np.ndarray, expected: np.ndarray, standard: Standard
-    ) -> tuple[Comparison, Standard] | None:
-        """A half input may blur only its own share of a float32 output, such as an optimiser's step."""
-        problem = self.problem
-        own = replace(standard, row=coarsest([actual.dtype, expected.dtype], problem.contract.precision))
-        mixed = own.row < standard.row and actual.dtype in computing_dtypes(problem.args)
-        if not mixed or problem.tolerance.given() or not problem.wide or not problem.typical:
-            return None
-        result = compare(actual, expected, own)
-        if not result.passed and self._conditioning:
-            gain = _MIXED_MARGIN * standard.limits.aggregate / own.limits.aggregate
-            self._conditioning.weights = [
-                weight and max(weight, 1 / gain) for weight in self._conditioning.weights
-            ]
-
-            def compare_with(leeway: Leeway) -> Comparison:
-                scaled = None if leeway.sensitivity is None else gain * leeway.sensitivity
-                return compare(actual, expected, own, Leeway(scaled))
-
-            result = self._conditioning.settle(k, compare_with)[0]
-        return None if result.passed else (result, own)
-
-    def _with_leeway(
-        self, k: int, actual: np.ndarray, expected: np.ndarray, standard: Standard, plain: Comparison
-    ) -> Comparison:
-        floor = self._usual_size(k) if expected.size < _FEW else 0.0
-
-        def compare_with(leeway: Leeway) -> Comparison:
-            return compare(actual, expected, standard, leeway._replace(least_floor=floor))
-
-        result, leeway = plain, Leeway()
-        if self._conditioning is None:
-            return plain
-        if is_inexact(actual.dtype):
-            result, leeway = self._conditioning.settle(k, compare_with)
-        if result.wrong and (self.problem.generated or actual.dtype.kind in "iu"):
-            expected = np.where(self._across_a_jump(k, actual, expected, leeway), actual, expected)
-            result = compare_with(leeway)
-        if result.passed and proves_nothing(self.problem, actual, expected, standard, leeway):
-            return plain
-        return result
-
-    @cached_property
-    def _conditioning(self) -> Conditioning | None:
-        wide = self.problem.wide
+def check_outputs(call: Call) -> list[Finding]:
+    """Judge the kernel by the call's true function."""
+    with within_memory(call, gradient=False):
+        wide = call.true_function()
         assert wide
-        base = self.expected if self.stated is None else wide(self.problem.args)
-        return Conditioning(self.problem, wide, wide, base) if len(base) == len(self.expected) else None
+        return run_trials(call, lambda call: OutputJudge(call, wide).if_fair())
+
+
+class OutputJudge(Judge):
+    def __init__(self, call: Call, wide: Routine) -> None:
+        super().__init__(call, Simulator(call, wide))
+        self.wide, self._abstains = wide, False
+
+    @cached_property
+    def expected(self) -> list[Expected]:
+        with outside_domain() if self.call.generated else nullcontext():
+            return self.truth.exact(self.call.args)
+
+    @np.errstate(all="ignore")
+    def if_fair(self) -> "OutputJudge":
+        sized = self.call.generated and [e for e in self._binding if e is not None and size_of(e)]
+        if sized and not any(flags.any() for flags in sized):
+            raise Unfair("out of domain")
+        return self
+
+    def at(self, args: Values) -> "OutputJudge":
+        return OutputJudge(self.call.with_args(args), self.wide).if_fair()
+
+    def findings(self, results: Values) -> list[Finding]:
+        found = self.misshapen(results)
+        if len(results) != len(self.expected):
+            return found
+        named = {finding.subject for finding in found}
+        return found + super().findings(
+            [None if self.call.results.name(k) in named else y for k, y in enumerate(results)]
+        )
+
+    def misshapen(self, results: Values) -> list[Finding]:
+        # Once they are in use, the expected values may be kept in a narrower type.
+        return shape_findings(
+            self.call, results, [e.values for e in self.expected], from_reference=not self.limits
+        )
+
+    def exempt(self, k: int, actual: Array, bounds: Limits) -> Limits:
+        if not self.call.generated:
+            return bounds
+        actual = beside(actual, bounds.expected)
+        binding = judged_elements(self.call, self._binding[k], actual, bounds.expected)
+        if binding.all():
+            return bounds
+        if self.call.exhaustive:
+            count = int(namespace(binding).count_nonzero(~binding))
+            self.call.record.note(f"Not judged: {count:,} values with no finite reference.")
+        else:
+            # With the caller's own arrays this would fail, so it cannot count as a pass.
+            self._abstains |= bool(((errors(actual, bounds) != 0) & ~binding).any())
+        return bounds.excusing(~binding)
+
+    def leeway(self, k: int, actual: Array, last: bool) -> None:
+        """Subnormal inputs may be taken for zero."""
+        if not last and (other := self._flushed[k]) is not None and dtype_of(other).kind != "c":
+            bounds = self.limits[k]
+            xp, other = namespace(other), cast(other, working_dtype(bounds.expected))
+            # Where that leaves the domain (0 / 0), anything may follow.
+            self.limits[k] = bounds.allowing(other, other).excusing(
+                xp.isfinite(bounds.expected) & ~xp.isfinite(other)
+            )
+
+    def judge_one(self, k: int, actual: Array) -> Finding | None:
+        return super().judge_one(k, actual) or self._beyond_excuse(k, actual)
+
+    def _beyond_excuse(self, k: int, actual: Array) -> Finding | None:
+        """A large spread excuses neither the wrong side of an exact jump nor a result that is all wrong."""
+        bounds, positions = self.limits[k], self.positions(k)
+        sampled = bounds.at(positions)
+        found, finite = widen(sample(actual, positions)), np.isfinite(sampled.expected)
+        error = np.nan_to_num(np.abs(errors(found, sampled)), posinf=0)
+        if bounds.standard.tolerance.given() or not error.any():
+            return None
+        strict = (
+            replace(least_limits(bounds.expected, bounds.standard), low=bounds.low, high=bounds.high)
+            if np.mean(error > np.abs(sampled.expected) / 256) >= _MIDPOINTS
+            else None
+        )
+        if (
+            strict
+            and self._on_jumps(k, sampled, error) >= _MIDPOINTS
+            and not (result := compare(actual, strict)).passed
+        ):
+            self.limits[k] = strict
+            return replace(self.finding(k, actual, result), remedy="Such elements lie exactly on a jump.")
+        size = norm(sampled.expected[finite] * 1.0)
+        if (
+            not is_inexact(bounds.standard.storage)
+            or error.size < _GROSS_FROM
+            or norm(error) <= _GROSS * size
+        ):
+            return None
+        # A result that is zero by cancellation has nothing but rounding to show.
+        if 8 * size < norm(sampled.magnitude[finite]) * unit_spread(bounds.standard):
+            return None
+        if self.call.generated:
+            raise Unfair("uninformative")
+        complaint = f"is out by {norm(error) / size:.0%} of its size"
+        remedy = (
+            f"Rounding to {bounds.standard.precision} at each step can do this here: compute in a wider type."
+        )
+        return replace(
+            self.finding(k, actual, Comparison(error.size, aggregate=norm(error) / size / _GROSS), complaint),
+            remedy=remedy,
+        )
+
+    def _on_jumps(self, k: int, sampled: Limits, error: np.ndarray) -> float:
+        """The share of the elements whose error is a jump that the slightest rounding crosses."""
+        inexact, precision = is_inexact(sampled.standard.storage), sampled.standard.precision
+        # The two sides of a jump are two spreads apart.
+        suspects = error >= (1.9 * unit_spread(sampled.standard) * sampled.magnitude if inexact else 1)
+        crossed = np.zeros(error.shape, bool)
+        for number in range(_HAIR_RUNS if np.mean(suspects) >= _MIDPOINTS else 0):
+            rounding = replace(self.rounding(precision, number), unit=_HAIR, subnormal_step=0)
+            if (results := self.truth.simulated(self.call.args, precision, rounding, False)) and results[
+                k
+            ].shape == self.limits[k].expected.shape:
+                crossed |= (
+                    np.abs(widen(sample(results[k], self.positions(k))) * 1.0 - sampled.expected) > error / 2
+                )
+        return float(np.mean(crossed & suspects))
+
+    def redrawn(self, cold: Values, rerun: Rerun) -> list[Finding]:
+        if self.call.is_kernel(self.wide):
+            self.call.record.note("Not checked: changed inputs, for want of a reference or a wider kernel.")
+            return []
+        return super().redrawn(cold, rerun)
+
+    def conclude(self) -> list[Finding]:
+        if self._abstains:
+            raise Unfair("out of domain")
+        return super().conclude()
 
     def _run_wide(self, args: Values) -> Values:
         """The results for other values, with None for any that these make impossible or misshapen."""
-        assert self.problem.wide
-        with suppress(Exception):
-            pairs = zip(self.problem.wide(args), self.expected, strict=True)
-            return [new if np.asarray(new).shape == np.asarray(old).shape else None for new, old in pairs]
+        with tolerated():
+            pairs = zip(self.wide(args), (e.values for e in self.expected), strict=True)
+            return [
+                None if new is None or old is None or new.shape != old.shape else new for new, old in pairs
+            ]
         return [None] * len(self.expected)
 
     @cached_property
-    def _binding(self) -> list[np.ndarray]:
-        return where_it_binds(self.problem, self.expected, self._run_wide)
+    def _binding(self) -> list[Array]:
+        return where_it_binds(self.call, [e.values for e in self.expected], self._run_wide)
 
     @cached_property
     def _flushed(self) -> Values:
-        """The results with subnormal inputs taken as zero, if there are any such."""
-        args = self.problem.args
-        tiny = {
-            k: (arg != 0) & (np.abs(arg) < limits(arg.dtype).smallest_normal)
-            for k, arg in enumerate(args)
-            if arg is not None and flushable(arg.dtype) and not self.problem.contract.subnormals
-        }
-        if not any(where.any() for where in tiny.values()):
-            return []
-        zeroed = [np.where(tiny[k], np.multiply(x, 0), x) if k in tiny else x for k, x in enumerate(args)]  # type: ignore[arg-type]
-        return self._run_wide(zeroed)
-
-    @np.errstate(all="ignore")
-    def _or_flushed(self, k: int, actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
-        other = self._flushed[k]
-        if other is None:
-            return expected
-        found, kept, other = (widen(x) * 1.0 for x in (actual, expected, other))
-        # Where flushing leaves the domain (0 / 0), anything may follow.
-        other = np.where(np.isfinite(kept) & ~np.isfinite(other), found, other)
-        closer = (
-            (np.abs(found - other) < np.abs(found - kept))
-            | (found == other)
-            | np.isnan(found) & np.isnan(other)
-        )
-        return np.where(closer, convert(other, widest(expected.dtype)), widen(expected))
-
-    def _usual_size(self, k: int) -> float:
-        if self.problem.redraw is None:
-            return 0.0
-        others = [self._run_wide(self.problem.redraw())[k] for _ in range(24)]
-        sizes = [np.abs(widen(other) * 1.0).reshape(-1) for other in others if other is not None]
-        return quantile(np.concatenate(sizes), 0.75) if sizes else 0.0
-
-    @np.errstate(all="ignore")
-    def _across_a_jump(self, k: int, actual: np.ndarray, expected: np.ndarray, leeway: Leeway) -> np.ndarray:
-        """The elements that are within a rounding of a jump, not on it, and out by no more than that jump."""
-        conditioning = self._conditioning
-        assert conditioning
-        wanted = widen(expected) * 1.0
-        error = np.abs(widen(actual) * 1.0 - wanted)
-        on, near = np.zeros(wanted.shape), np.zeros(wanted.shape)
-        # With the caller's own inputs, a quantiser is allowed float32's rounding and no more.
-        reach = conditioning.reach if self.problem.generated else min(conditioning.reach, 2.0**-18)
-        for _ in range(12):
-            results_at = conditioning.ray()
-            for movement, distance in ((on, 2.0**-44), (near, 2 * reach)):
-                for other in (results_at(distance)[k], results_at(-distance)[k]):
-                    if other is not None and other.shape == expected.shape:
-                        np.fmax(movement, np.abs(widen(other) - wanted), out=movement)
-        smooth = 0.0 if leeway.sensitivity is None else 8 * conditioning.reach * leeway.sensitivity
-        across = (near > smooth) & (error <= 2 * near)
-        # A few exact midpoints are settled by the reference's own rounding, which is no better.
-        midpoints = (
-            actual.dtype.kind in "iu" and np.mean(across & (on > 0) & (error > 0)) < 0.01 and error == 1
-        )
-        return np.asarray(across & ((on < error / 4) | midpoints))
-
-
-class _StatedJudge:
-    """Rounding an input can move a result a long way, so stated values are reached by two links."""
-
-    def __init__(self, problem: Problem, stated: Values, originals: Values | None) -> None:
-        self.problem, self.stated, self.originals = problem, stated, originals
-        self.direct, self.by_wide = OutputJudge(problem, stated), OutputJudge(problem)
-
-    def at(self, args: Values) -> OutputJudge | None:
-        return self.direct.at(args)
-
-    def __call__(self, results: Values) -> list[Finding]:
-        return self.by_wide(results) if self._wide_kernel_agrees else self.direct(results)
-
-    @cached_property
-    def _wide_kernel_agrees(self) -> bool:
-        """If not, the values were made from the rounded inputs, or the test or that kernel is wrong."""
-        problem, wide = self.problem, self.originals and self.problem.wide
-        if not wide or not self.originals or wide.precision is None:
-            return False
-        record = replace(problem.record, loosened=[])
-        first = replace(
-            problem,
-            kernel=replace(wide, record=record),
-            args=self.originals,
-            result_dtypes=(),
-            reference=wide,
-            contract=replace(problem.contract, precision=None if wide.precision == FLOAT64 else "float32"),
-        )
-        return not OutputJudge(first, self.stated)(wide(self.originals))
+        args, changed = list(self.call.args), False
+        for k, arg in enumerate(args):
+            if arg is not None and flushable(dtype_of(arg)) and not self.call.contract.subnormals:
+                values = widened(arg)
+                tiny = (values != 0) & (abs(values) < float(limits(dtype_of(arg)).smallest_normal))
+                if tiny.any():
+                    args[k], changed = namespace(values).where(tiny, values * 0, values), True
+        return self._run_wide(args) if changed else [None] * len(self.expected)

@@ -1,17 +1,32 @@
 """What optest needs to know of an array library."""
 
+import os
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ..errors import UsageError
+from ..numerics.arrays import Array
+from ..numerics.rounding import Origin, Run
 
-Array = Any
 Allocate = Callable[[int], tuple[Array, int]]
 """Takes a size in bytes. Returns a poisoned uint8 array, and where in it the usable bytes start."""
+
+
+class Tagged(NamedTuple):
+    """A value in a simulated run."""
+
+    value: Array
+    origin: Origin = Origin.CONSTANT
+    exact: Array = None
+    """For an input, or a view of one: the same before it was moved."""
+
+
+Tracer = Callable[[Sequence[Tagged], Run], Sequence[Tagged]]
 
 
 class Device(NamedTuple):
@@ -32,8 +47,6 @@ class Framework(ABC):
     """Whether `view` and `layout` are implemented, which the layout and fence checks need."""
     compiles_each_shape = False
     """Whether a new shape or dtype is so costly that fewer should be generated."""
-    reduces_half_in_float32 = False
-    """Whether a dot product of half-precision GPU arrays is accumulated in float32."""
     unfenced = "the kernel's allocations"
     """The memory that `intercept_allocations` does not reach, in words, for the report."""
 
@@ -101,12 +114,28 @@ class Framework(ABC):
         """Make another stream current, and hold it up for `delay` seconds. None if there are no streams."""
         return None
 
-    def intercept_angles(self, change: Callable[[Array], Array]) -> AbstractContextManager[object]:
-        """While this is open, `change` is applied to the argument of each periodic function."""
+    def computes_on(self, array: Array) -> bool:
+        """Whether optest can do its own arithmetic on this array where it lies, and not on a NumPy copy."""
+        return False
+
+    def detached(self, array: Array) -> Array:
+        """For that arithmetic: the array with nothing attached to it, such as a graph."""
+        return array
+
+    def computing(self, device: Device) -> AbstractContextManager[object]:
+        """Open for the whole of a check, round that arithmetic."""
         return nullcontext()
 
-    def on_device(self, function: Callable[..., Any]) -> Callable[..., Any] | None:
-        """`function` as it runs on this library's GPU arrays, its first argument bound to their namespace."""
+    def free_memory(self, device: Device) -> int:
+        """The most bytes that a check could have."""
+        return (
+            os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+            if hasattr(os, "sysconf")
+            else sys.maxsize
+        )
+
+    def tracer(self, function: Callable[[Sequence[Array]], Sequence[Array]]) -> Tracer | None:
+        """`function` with each of its steps rounded, or None if the steps cannot be seen."""
         return None
 
 

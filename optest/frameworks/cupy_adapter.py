@@ -7,8 +7,9 @@ import cupy
 import numpy as np
 
 from ..errors import Unsupported
-from .base import Allocate, Array, Device, Framework
-from .patching import patched_angles
+from ..numerics.dtypes import FLOAT8
+from .array_tracer import trace
+from .base import Allocate, Array, Device, Framework, Tracer
 from .streams import hold_stream
 
 
@@ -80,11 +81,17 @@ class Adapter(Framework):
             finally:
                 cupy.cuda.runtime.deviceSynchronize()
 
-    def intercept_angles(self, change: Callable[[Array], Array]) -> AbstractContextManager[object]:
-        return patched_angles([cupy, np], change)
+    def computes_on(self, array: Array) -> bool:
+        return array.dtype not in FLOAT8
 
-    def on_device(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return partial(function, cupy)
+    def computing(self, device: Device) -> AbstractContextManager[object]:
+        return cupy.cuda.Device(device.number)
+
+    def free_memory(self, device: Device) -> int:
+        return cupy.cuda.Device(device.number).mem_info[0] + cupy.get_default_memory_pool().free_bytes()
+
+    def tracer(self, function: Callable[[Sequence[Array]], Sequence[Array]]) -> Tracer:
+        return partial(trace, function)
 
 
 @cache

@@ -1,6 +1,6 @@
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..errors import Unsupported
-from .base import Array, Device, Framework
-from .patching import patched_angles
+from .base import Array, Device, Framework, Tracer
+from .jax_tracer import JaxTracer
+
+_callers_x64: ContextVar[bool] = ContextVar("callers_x64")
 
 
 class Adapter(Framework):
@@ -41,7 +43,8 @@ class Adapter(Framework):
     @contextmanager
     def activate(self, device: Device, *, wide: bool) -> Iterator[None]:
         # Without this JAX silently makes float32 of float64.
-        with jax.enable_x64(wide or jax.config.jax_enable_x64), jax.default_device(_device(device)):
+        x64 = wide or _callers_x64.get(jax.config.jax_enable_x64)
+        with jax.enable_x64(x64), jax.default_device(_device(device)):
             yield
 
     def vjp(
@@ -54,17 +57,24 @@ class Adapter(Framework):
         seeds = zip(outputs, [c for c in cotangents if c is not None], strict=True)
         return [_conjugate(grad) for grad in pull_back([_conjugate(c).astype(out.dtype) for out, c in seeds])]
 
-    def intercept_angles(self, change: Callable[[Array], Array]) -> AbstractContextManager[object]:
-        # A jitted reference would keep the stand-ins in its compiled form.
-        @contextmanager
-        def uncompiled() -> Iterator[None]:
-            with jax.disable_jit(), patched_angles([jnp], change):
+    def computes_on(self, array: Array) -> bool:
+        return self.device_of(array).place == "cuda"
+
+    @contextmanager
+    def computing(self, device: Device) -> Iterator[None]:
+        token = _callers_x64.set(_callers_x64.get(jax.config.jax_enable_x64))
+        try:
+            with self.activate(device, wide=True):
                 yield
+        finally:
+            _callers_x64.reset(token)
 
-        return uncompiled()
+    def free_memory(self, device: Device) -> int:
+        held = _device(device).memory_stats() or {}
+        return held["bytes_limit"] - held["bytes_in_use"] if held else super().free_memory(device)
 
-    def on_device(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return partial(function, jnp)
+    def tracer(self, function: Callable[[Sequence[Array]], Sequence[Array]]) -> Tracer:
+        return JaxTracer(function)
 
 
 def _device(device: Device) -> Any:

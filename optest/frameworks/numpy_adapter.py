@@ -1,12 +1,14 @@
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from .base import Allocate, Array, Device, Framework
-from .patching import patched, patched_angles
+from .array_tracer import trace
+from .base import Allocate, Array, Device, Framework, Tracer
+from .patching import patched
 
 
 class Adapter(Framework):
@@ -47,8 +49,8 @@ class Adapter(Framework):
 
         return nullcontext() if _compiler_loaded() else patched([(np, "empty"), (np, "empty_like")], stand_in)
 
-    def intercept_angles(self, change: Callable[[Array], Array]) -> AbstractContextManager[object]:
-        return nullcontext() if _compiler_loaded() else patched_angles([np], change)
+    def tracer(self, function: Callable[[Sequence[Array]], Sequence[Array]]) -> Tracer:
+        return partial(trace, function)
 
 
 def _compiler_loaded() -> bool:

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from ..errors import Unsupported
-from ..numerics.dtypes import as_dtype
-from .base import Allocate, Array, Device, Framework
-from .patching import patched, patched_angles
+from ..numerics.arrays import on_host
+from .base import Allocate, Array, Device, Framework, Tracer
+from .patching import patched
 from .streams import hold_stream
 
 _EMPTIES = [(torch, "empty"), (torch, "empty_like"), (torch, "empty_strided"), (torch.Tensor, "new_empty")]
@@ -20,19 +20,13 @@ class Adapter(Framework):
     name = "torch"
     differentiates = True
     has_views = True
-    reduces_half_in_float32 = True
     unfenced = "torch memory not made by torch.empty, empty_like, empty_strided or new_empty"
 
     def owns(self, value: object) -> bool:
         return isinstance(value, torch.Tensor)
 
     def to_numpy(self, array: Array) -> np.ndarray:
-        dtype = _numpy_dtype(array.dtype)
-        array = array.to_dense() if array.layout != torch.strided else array
-        if _is_native(dtype):
-            return array.numpy(force=True)
-        bits = array.detach().resolve_neg().view(_torch_dtype(np.dtype(f"i{dtype.itemsize}")))
-        return bits.numpy(force=True).view(dtype)
+        return on_host(self.detached(array))
 
     def from_numpy(self, array: np.ndarray, device: Device) -> Array:
         if _is_native(array.dtype):
@@ -112,11 +106,27 @@ class Adapter(Framework):
     def side_stream(self, device: Device, delay: float) -> AbstractContextManager[object] | None:
         return _held_stream(device.number, delay) if device.place == "cuda" else None
 
-    def intercept_angles(self, change: Callable[[Array], Array]) -> AbstractContextManager[object]:
-        return patched_angles([torch, torch.Tensor], change)
+    def computes_on(self, array: Array) -> bool:
+        # torch has next to no operations on the wider unsigned types.
+        return array.is_cuda and (array.dtype.is_signed or array.itemsize == 1)
 
-    def on_device(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return torch.no_grad()(partial(function, torch))
+    def detached(self, array: Array) -> Array:
+        dense = array if array.layout == torch.strided else array.to_dense()
+        return dense.detach().resolve_conj().resolve_neg()
+
+    def computing(self, device: Device) -> AbstractContextManager[object]:
+        return self.activate(device, wide=True)
+
+    def free_memory(self, device: Device) -> int:
+        if device.place == "cpu":
+            return super().free_memory(device)
+        cached = torch.cuda.memory_reserved(device.number) - torch.cuda.memory_allocated(device.number)
+        return torch.cuda.mem_get_info(device.number)[0] + cached
+
+    def tracer(self, function: Callable[[Sequence[Array]], Sequence[Array]]) -> Tracer:
+        from .torch_tracer import trace
+
+        return partial(trace, function)
 
 
 class _Seeded(torch.autograd.Function):
@@ -158,9 +168,6 @@ def _side_stream(number: int) -> Any:
 def _is_native(dtype: np.dtype) -> bool:
     """Whether torch and NumPy exchange this dtype directly."""
     return dtype.isbuiltin == 1
-
-
-_numpy_dtype = cache(as_dtype)
 
 
 @cache

@@ -1,42 +1,92 @@
 """Other values for the same inputs, which keep what a kernel may count on."""
 
+import math
+
 import numpy as np
 
-from ..numerics.blocks import quantile, sample
-from ..numerics.dtypes import convert, is_inexact, unit_roundoff, widen
-from ..numerics.sensitivity import Values
+from ..numerics.arrays import (
+    Array,
+    Values,
+    blockwise,
+    cast,
+    dtype_of,
+    finite_or,
+    namespace,
+    quantile,
+    sample,
+    size_of,
+    working_dtype,
+)
+from ..numerics.dtypes import is_inexact, unit_roundoff, widen
+
+_ROUNDINGS = 24
+"""The most that an element moves. Means and maxima move less, and must still land on other roundings."""
+_LEAST, _MOST = 2.0**-12, 0.2
+"""As shares of an element. Any less would leave a long float32 sum with the same partial sums."""
+_EXACT_BELOW = 128
+"""bfloat16 holds nothing but whole numbers from here on."""
 
 
-def slightly_changed(args: Values, within_range: bool) -> Values:
-    """Each float array moved by up to a fifth. Signs, order, ties, zeros, symmetry and range are kept."""
-    floats = {k: x for k, x in enumerate(args) if x is not None and x.size and is_inexact(x.dtype)}
+def redrawn(args: Values, unit: float, rng: np.random.Generator, within_range: bool) -> Values:
+    """Each float array moved by a few roundings of `unit`. Signs, order, ties, zeros and symmetry are kept.
+
+    So is the range. An array of one value has none, and moves only if nothing else can, unless `within_range`.
+    """
+    floats = {k: x for k, x in enumerate(args) if x is not None and size_of(x) and is_inexact(dtype_of(x))}
     # Whole numbers may be labels, counts or masks, so they change only if nothing else can.
-    chosen = {k: x for k, x in floats.items() if not _is_whole(x)} or floats
-    return [_shrunk(chosen[k], within_range) if k in chosen else arg for k, arg in enumerate(args)]
+    chosen = {k: x for k, x in floats.items() if not is_whole(x)} or floats
+    shares = rng.permutation([rng.uniform(0.7, 1), rng.uniform(0.1, 0.5)])
+    changed = {k: _shrunk(x, unit, *shares, within_range=True) for k, x in chosen.items()}
+    if not within_range and all(changed[k] is x for k, x in chosen.items()):
+        changed = {k: _shrunk(x, unit, *shares, within_range=False) for k, x in chosen.items()}
+    return [changed.get(k, arg) for k, arg in enumerate(args)]
 
 
 @np.errstate(all="ignore")
-def _is_whole(array: np.ndarray) -> bool:
+def is_whole(array: Array) -> bool:
     values = widen(sample(array))
-    return bool(np.all((values == np.round(values)) | np.isnan(values)) and np.abs(values).min() < 128)
+    return bool(
+        values.size
+        and np.all((values == np.round(values)) | np.isnan(values))
+        and np.abs(values).min() < _EXACT_BELOW
+    )
 
 
 @np.errstate(all="ignore")
-def _shrunk(array: np.ndarray, within_range: bool) -> np.ndarray:
-    values = widen(array)
-    finite = np.isfinite(values)
-    anchor, sums_to_one = 0.0, False
-    if values.dtype.kind == "f":
-        low, high = values.min(where=finite, initial=np.inf), values.max(where=finite, initial=-np.inf)
-        if low > high or (low >= 0 and high == 1 and _is_whole(array)):
+def _shrunk(array: Array, unit: float, inner: float, outer: float, within_range: bool) -> Array:
+    """Toward the point of its range that is nearest to zero: by `inner` near that, and `outer` far from it."""
+    xp, dtype, work = namespace(array), dtype_of(array), working_dtype(array)
+    anchor, low, high = 0.0, -1.0, 1.0
+    if dtype.kind != "c":
+        low, high = _finite_range(cast(array, work))
+        if (
+            low > high
+            or (low == high and (within_range or not low))
+            or (low == 0 and high == 1 and is_whole(array))
+        ):
             return array
-        anchor = min(max(0.0, low), high) if low < high or within_range else 0.0
-        if low >= 0 and high <= 1 and array.ndim:
-            sums_to_one = np.allclose(values.sum(-1), 1, rtol=0, atol=4 * unit_roundoff(array.dtype) + 1e-6)
-    distance = values - anchor
-    size = np.abs(distance)
-    # Not one factor for all, which a normalisation would undo.
-    changed = anchor + distance * (0.8 + 0.15 * size / (size + (quantile(sample(size), 0.5) or 1)))
-    if sums_to_one:
-        changed /= changed.sum(-1, keepdims=True)
-    return convert(np.where(finite, changed, values), array.dtype)
+        anchor = min(max(0.0, low), high) if low < high else 0.0
+    own = unit_roundoff(dtype) * max(-low, high) / max(anchor - low, high - anchor)
+    amount = min(_MOST, max(_LEAST, _ROUNDINGS * unit, _ROUNDINGS * own))
+    usual = quantile(np.abs(widen(sample(array)) - anchor), 0.5) or 1.0
+
+    def moved(block: Array) -> Array:
+        values = cast(block, work)
+        distance = values - anchor
+        # Not one factor for all, which a normalisation would undo.
+        share = amount * outer + amount * (inner - outer) * usual / (abs(distance) + usual)
+        return cast(xp.where(xp.isfinite(values), values - distance * share, values), dtype)
+
+    changed = blockwise(moved, array)
+    if low >= 0 and high <= 1 and array.ndim and dtype.kind != "c":
+        totals, values = cast(array, work).sum(-1), cast(changed, work)
+        if float(abs(totals - 1).max()) <= 4 * unit_roundoff(dtype) + 1e-6:
+            return cast(values / values.sum(-1)[..., None], dtype)
+    return changed
+
+
+def _finite_range(values: Array) -> tuple[float, float]:
+    low, high = float(values.min()), float(values.max())
+    if math.isfinite(high - low):
+        return low, high
+    return float(finite_or(values, math.inf).min()), float(finite_or(values, -math.inf).max())

@@ -3,15 +3,15 @@
 import numpy as np
 
 from ..errors import UsageError
-from ..numerics.sensitivity import Values
+from ..numerics.arrays import Values, dtype_of
 
 
 def every_value(args: Values) -> Values:
     """`args` with its one array replaced by all the values of its dtype, each at the index of its bits."""
     arrays = [arg for arg in args if arg is not None]
-    if len(arrays) != 1 or arrays[0].itemsize > 2 or arrays[0].dtype == bool:
-        listed = ", ".join(arg.dtype.name for arg in arrays)
+    if len(arrays) != 1 or arrays[0].itemsize > 2 or dtype_of(arrays[0]) == bool:
+        listed = ", ".join(dtype_of(arg).name for arg in arrays)
         raise UsageError(f"exhaustive=True needs one input of 8 or 16 bits, but the inputs are {listed}.")
     size = arrays[0].itemsize
-    values = np.arange(256**size, dtype=f"u{size}").view(arrays[0].dtype)
+    values = np.arange(256**size, dtype=f"u{size}").view(dtype_of(arrays[0]))
     return [None if arg is None else values for arg in args]

@@ -2,19 +2,25 @@
 
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from ..errors import UsageError, unknown_name
+from ..numerics.arrays import PERIOD, Array, repeated, with_ending
 from .recipes import TIED, Domain, draw
 from .tensor import Between, Bound, OneOf, Size, Tensor
 
-MAX_ELEMENTS = 2**27
+MAX_ELEMENTS = 2**31
 """In one generated input."""
+_DRAWN_WHOLE = 2**21
+"""A larger input repeats a stretch of its values, since drawing them all would take longer than its check."""
+
+Fill = Callable[[np.ndarray, Sequence[int]], Array]
+"""From a flat pattern and a shape to an array that repeats the pattern."""
 
 
 @dataclass(frozen=True)
@@ -115,7 +121,9 @@ class Space:
         shapes = self.shapes(draft).values()
         return -1 if any(size < 0 for shape in shapes for size in shape) else max(map(math.prod, shapes))
 
-    def realise(self, draft: Draft, dtype: np.dtype) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    def realise(
+        self, draft: Draft, dtype: np.dtype, fill: Fill = repeated
+    ) -> tuple[dict[str, Array], dict[str, Any]]:
         sizes, attrs = self.resolve(draft)
         arrays = {}
         for k, (name, shape) in enumerate(self.shapes(draft).items()):
@@ -133,8 +141,19 @@ class Space:
             recipe = draft.recipes.get(name, "normal")
             if tensor.dtype is not None and tensor.dtype.kind in "iu" and recipe not in TIED:
                 recipe = "normal"  # Positions and counts beside floats are never huge.
-            arrays[name] = draw(recipe, rng, shape, dtype if tensor.dtype is None else tensor.dtype, domain)
+            own = dtype if tensor.dtype is None else tensor.dtype
+            if math.prod(shape) <= _DRAWN_WHOLE:
+                arrays[name] = draw(recipe, rng, shape, own, domain)
+            else:
+                arrays[name] = _large(partial(draw, recipe, rng, dtype=own, domain=domain), shape, fill)
         return arrays, attrs
+
+
+def _large(draw_values: Callable[[tuple[int, ...]], np.ndarray], shape: tuple[int, ...], fill: Fill) -> Array:
+    """It ends with the last row that was drawn, where the special values of a tail are."""
+    width = min(shape[-1], PERIOD)
+    rows = draw_values((PERIOD // width + 2, width))
+    return with_ending(fill(rows.reshape(-1)[:PERIOD], shape), rows[-1])
 
 
 def _parameters(function: Any) -> list[str]:

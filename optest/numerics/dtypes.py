@@ -76,23 +76,6 @@ def widen(array: np.ndarray) -> np.ndarray:
     return convert(array, widest(array.dtype))
 
 
-def as_pairs(array: np.ndarray, widened: bool = True) -> np.ndarray:
-    """A float array as it is, and a complex one as floats, its two parts on a last axis."""
-    real = np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
-    return convert(real, FLOAT64) if widened else real
-
-
-def from_pairs(pairs: np.ndarray, like: np.dtype) -> np.ndarray:
-    return np.asarray(pairs[..., 0] + 1j * pairs[..., 1] if like.kind == "c" else pairs)
-
-
-def ulp(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """The spacing of `dtype` at each of the float64 `values`."""
-    info = limits(dtype)
-    _, exponent = np.frexp(np.maximum(np.abs(values), float(info.smallest_normal)))
-    return np.ldexp(float(info.eps), exponent - 1)
-
-
 def with_precision(dtype: np.dtype, precision: np.dtype) -> np.dtype:
     """`dtype` changed to the float type `precision`. Complex stays complex; integers and bool stay."""
     if not is_inexact(dtype):
@@ -105,12 +88,3 @@ def with_precision(dtype: np.dtype, precision: np.dtype) -> np.dtype:
 def fits(values: np.ndarray, dtype: np.dtype) -> bool:
     """Whether `dtype` holds every one of the wide `values` exactly."""
     return np.array_equal(widen(convert(values, dtype)), values, equal_nan=True)
-
-
-def same_bits(first: np.ndarray, second: np.ndarray) -> bool:
-    if (first.shape, first.dtype) != (second.shape, second.dtype):
-        return False
-    if first.nbytes < 1 << 20:
-        return first.tobytes() == second.tobytes()
-    word = f"u{min(first.itemsize, 8)}"
-    return np.array_equal(np.ascontiguousarray(first).view(word), np.ascontiguousarray(second).view(word))

@@ -3,48 +3,56 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
+from .arrays import Array, beside, namespace
 from .differences import Forward
+
+Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Structure:
     """An input cut into parts, each of which reaches only its own part of the outputs."""
 
-    shape: tuple[int, ...]
-    axes: tuple[int, ...]
-    output_shapes: Sequence[tuple[int, ...]]
-    output_axes: Sequence[tuple[int, ...] | None]
+    shape: Shape
+    axes: Shape
+    output_shapes: Sequence[Shape]
+    output_axes: Sequence[Shape | None]
     """For each output, its axis for each of `axes`; None if the input does not reach it."""
 
-    @cached_property
-    def members(self) -> np.ndarray:
-        """The flat index of every element, in a row for each part."""
-        indices = np.arange(math.prod(self.shape)).reshape(self.shape)
-        parts = math.prod(self.shape[axis] for axis in self.axes)
-        return np.moveaxis(indices, self.axes, range(len(self.axes))).reshape(parts, -1)
+    def rows(self, array: Array) -> Array:
+        """An array of the input's shape, with a row for each part."""
+        return _rows(array, self.axes)
 
-    def sum_by_part(self, terms: np.ndarray) -> np.ndarray:
+    def unrows(self, rows: Array) -> Array:
+        order = [*self.axes, *(axis for axis in range(len(self.shape)) if axis not in self.axes)]
+        array = rows.reshape([self.shape[axis] for axis in order])
+        return (
+            array
+            if order == sorted(order)
+            else namespace(rows).moveaxis(array, tuple(range(len(self.axes))), self.axes)
+        )
+
+    def sum_by_part(self, terms: Array) -> Array:
         """Add up a flat vector with one term for each output element."""
-        if not self.axes:
-            return terms.sum(keepdims=True)
-        total = np.zeros([self.shape[axis] for axis in self.axes])
-        for piece, axes in zip(split(terms, self.output_shapes), self.output_axes, strict=True):
-            if axes is not None:
-                kept = len(axes)
-                total += np.moveaxis(piece, axes, range(kept)).sum(axis=tuple(range(kept, piece.ndim)))
-        return total.reshape(-1)
+        pieces = zip(split(terms, self.output_shapes), self.output_axes, strict=True)
+        totals = [_rows(piece, axes).sum(1) for piece, axes in pieces if axes is not None]
+        return sum(totals[1:], totals[0])
 
 
-def whole(shape: tuple[int, ...], output_shapes: Sequence[tuple[int, ...]]) -> Structure:
+def _rows(array: Array, axes: Shape) -> Array:
+    parts, leading = math.prod(array.shape[axis] for axis in axes), tuple(range(len(axes)))
+    return (array if axes == leading else namespace(array).moveaxis(array, axes, leading)).reshape(parts, -1)
+
+
+def whole(shape: Shape, output_shapes: Sequence[Shape]) -> Structure:
     """All of the input as one part, which is right for any function."""
     return Structure(shape, (), output_shapes, [()] * len(output_shapes))
 
 
-def split(vector: np.ndarray, shapes: Sequence[tuple[int, ...]]) -> list[np.ndarray]:
+def split(vector: Array, shapes: Sequence[Shape]) -> list[Array]:
     pieces, start = [], 0
     for shape in shapes:
         size = math.prod(shape)
@@ -53,15 +61,17 @@ def split(vector: np.ndarray, shapes: Sequence[tuple[int, ...]]) -> list[np.ndar
     return pieces
 
 
-def find_structure(
-    forward: Forward, x: np.ndarray, output_shapes: Sequence[tuple[int, ...]], move: np.ndarray
-) -> Structure:
+def find_structure(forward: Forward, x: Array, output_shapes: Sequence[Shape], move: Array) -> Structure:
     """Move the slices of each axis by the bits of their index, and see which outputs change.
 
     Any two slices differ in some bit, so a link between them cannot go unseen.
     """
+
+    def along(axis: int, flags: np.ndarray, array: Array) -> Array:
+        return beside(flags.reshape([-1 if a == axis else 1 for a in range(array.ndim)]), array)
+
     base = forward(x)
-    defined = np.isfinite(base)
+    defined = namespace(base).isfinite(base)
     reached = [False] * len(output_shapes)
     matches: dict[int, list[set[int]]] = {}
     for axis, length in enumerate(x.shape):
@@ -69,18 +79,17 @@ def find_structure(
         index = np.arange(length)
         halves = [(index >> bit) & 1 == side for bit in range((length - 1).bit_length()) for side in (0, 1)]
         for chosen in halves:
-            mask = chosen.reshape([-1 if a == axis else 1 for a in range(x.ndim)])
-            changes = split((forward(x + move * mask) != base) & defined, output_shapes)
+            changes = split((forward(x + move * along(axis, chosen, x)) != base) & defined, output_shapes)
             for k, changed in enumerate(changes):
                 reached[k] |= bool(changed.any())
-                candidates[k] = {a for a in candidates[k] if not changed.compress(~chosen, axis=a).any()}
+                candidates[k] = {a for a in candidates[k] if not (changed & along(a, ~chosen, changed)).any()}
             if any(hit and not left for hit, left in zip(reached, candidates, strict=True)):
                 break
         else:
             if halves:
                 matches[axis] = candidates
     if not any(reached):
-        return whole(x.shape, output_shapes)
+        return whole(tuple(x.shape), output_shapes)
     axes: list[int] = []
     taken: list[list[int]] = [[] for _ in output_shapes]
     for axis, candidates in matches.items():
@@ -90,4 +99,4 @@ def find_structure(
             for used, left in zip(taken, free, strict=True):
                 used.append(min(left, default=-1))
     output_axes = [tuple(used) if hit else None for used, hit in zip(taken, reached, strict=True)]
-    return Structure(x.shape, tuple(axes), output_shapes, output_axes)
+    return Structure(tuple(x.shape), tuple(axes), output_shapes, output_axes)

@@ -1,4 +1,4 @@
-"""The one table of limits, and the standard that an array is held to."""
+"""The precisions that results are held to, the caller's own tolerances, and the table for plain arrays."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import UsageError, unknown_name
-from .dtypes import BFLOAT16, FLOAT8, FLOAT32, is_inexact, limits, unit_roundoff
+from .dtypes import BFLOAT16, FLOAT32, is_inexact, limits, unit_roundoff
 
 
-class Limits(NamedTuple):
-    """In units of the unit roundoff."""
+class Bounds(NamedTuple):
+    """For a comparison with no function to rerun, in units of the unit roundoff."""
 
     relative: float
     """Of each element's own magnitude."""
@@ -27,17 +27,17 @@ class Row(NamedTuple):
     unit_roundoff: float
     rtol: float
     """What goes with a caller's `atol`."""
-    output: Limits
-    gradient: Limits
+    output: Bounds
+    gradient: Bounds
 
 
 # Half types allow a chain of about twenty roundings. float32 allows a serial sum of some ten thousand terms.
 # float64 allows what its reference gets wrong too, and stays 200 times below one float32 rounding.
 # A float8 value is rounded once, from arithmetic that is bfloat16 at worst.
-_HALF = Limits(6, 6, 2), Limits(10, 10, 2)
-_SINGLE = Limits(256, 256, 64), Limits(256, 256, 64)
-_DOUBLE = Limits(2**22, 2**22, 2**20), Limits(2**22, 2**22, 2**20)
-_QUARTER = Limits(1.4, 0.4, 1), Limits(1.4, 0.4, 1)
+_HALF = Bounds(6, 6, 2), Bounds(10, 10, 2)
+_SINGLE = Bounds(256, 256, 64), Bounds(256, 256, 64)
+_DOUBLE = Bounds(2**22, 2**22, 2**20), Bounds(2**22, 2**22, 2**20)
+_QUARTER = Bounds(1.4, 0.4, 1), Bounds(1.4, 0.4, 1)
 
 TOLERANCES: Mapping[str, Row] = MappingProxyType(
     {
@@ -52,6 +52,27 @@ TOLERANCES: Mapping[str, Row] = MappingProxyType(
         "float8_e5m2": Row(2**-3, 2**-2, *_QUARTER),
     }
 )
+# float32 functions may be fast intrinsics, and a float64 reference is no more exact than its kernel.
+_ROUNDINGS_PER_STEP = {2**-24: 16, 2**-53: 2**19}
+
+
+def coarsest(dtypes: Iterable[np.dtype], declared: str | None = None) -> str:
+    """The name of the least precise of `dtypes` and of the precision that a contract declares."""
+    if declared is not None and declared not in TOLERANCES:
+        raise unknown_name("precision", declared, TOLERANCES, "Contract")
+    names = [dtype.name for dtype in dtypes if is_inexact(dtype)]
+    return max([*names, declared or "float64"], key=lambda name: TOLERANCES[name].unit_roundoff)
+
+
+def step_error(precision: str) -> float:
+    """The largest relative error of one step of arithmetic in this precision."""
+    unit = TOLERANCES[precision].unit_roundoff
+    return unit * _ROUNDINGS_PER_STEP.get(unit, 1)
+
+
+def flushable(dtype: np.dtype) -> bool:
+    """Whether hardware and compilers commonly flush this type's subnormals to zero."""
+    return dtype in (FLOAT32, BFLOAT16)
 
 
 @dataclass(frozen=True)
@@ -71,9 +92,9 @@ class Tolerance:
             raise UsageError("max_ulp replaces rtol and atol: give one or the other.")
 
     @property
-    def uses_sensitivity(self) -> bool:
-        """False where the caller has fixed each element's limit."""
-        return self.max_ulp is None and (self.atol is None or self.max_relative_error is not None)
+    def fixes_limits(self) -> bool:
+        """Whether it leaves simulated rounding no say in any element's limit."""
+        return self.max_ulp is not None or (self.atol is not None and self.max_relative_error is None)
 
     def given(self) -> dict[str, float]:
         return {name: value for name, value in vars(self).items() if value is not None}
@@ -81,50 +102,34 @@ class Tolerance:
 
 @dataclass(frozen=True)
 class Standard:
-    """How closely one array must agree."""
+    """What one array is held to."""
 
-    row: Row
-    """Of the coarsest precision that went into the array."""
     storage: np.dtype
-    gradient: bool = False
+    precision: str
+    """The coarsest that its arithmetic may have."""
     tolerance: Tolerance = Tolerance()
     keeps_subnormals: bool = False
+    gradient: bool = False
 
     @property
-    def limits(self) -> Limits:
-        """The row's limits as plain fractions."""
-        units = self.row.gradient if self.gradient else self.row.output
-        return Limits(*(limit * self.row.unit_roundoff for limit in units))
+    def bounds(self) -> Bounds:
+        """The table's, as plain fractions."""
+        row = TOLERANCES[coarsest([self.storage], self.precision)]
+        return Bounds(
+            *(limit * row.unit_roundoff for limit in (row.gradient if self.gradient else row.output))
+        )
 
     @property
     def smallest_normal(self) -> float:
-        return float(limits(self.storage).smallest_normal)
+        return float(limits(self.storage if is_inexact(self.storage) else FLOAT32).smallest_normal)
 
     @property
     def may_flush(self) -> bool:
         return not self.keeps_subnormals and flushable(self.storage)
 
     def loosened(self) -> list[str]:
-        """The caller's tolerances that can accept what the table would not."""
-        default = self.limits.relative
-        bounds = {"rtol": default, "max_relative_error": default, "atol": 0.0}
-        bounds["max_ulp"] = default / (2 * unit_roundoff(self.storage) or 1)
-        return [f"{name}={value:g}" for name, value in self.tolerance.given().items() if value > bounds[name]]
-
-
-def flushable(dtype: np.dtype) -> bool:
-    """Whether hardware and compilers commonly flush this type's subnormals to zero."""
-    return dtype in (FLOAT32, BFLOAT16)
-
-
-def coarsest(dtypes: Iterable[np.dtype], declared: str | None = None) -> Row:
-    """The row of the least precise of `dtypes` and of the precision that a contract declares."""
-    if declared is not None and declared not in TOLERANCES:
-        raise unknown_name("precision", declared, TOLERANCES, "Contract")
-    rows = [TOLERANCES[dtype.name] for dtype in set(dtypes) if is_inexact(dtype)]
-    return max([*rows, TOLERANCES[declared or "float64"]])
-
-
-def computing_dtypes(arrays: Iterable[np.ndarray | None]) -> list[np.dtype]:
-    """The dtypes among `arrays` that a kernel may compute in: float8 is only stored."""
-    return [array.dtype for array in arrays if array is not None and array.dtype not in FLOAT8]
+        """The caller's tolerances that can accept what the default would not."""
+        default = self.bounds.relative
+        most = {"rtol": default, "max_relative_error": default, "atol": 0.0}
+        most["max_ulp"] = default / (2 * unit_roundoff(self.storage) or 1)
+        return [f"{name}={value:g}" for name, value in self.tolerance.given().items() if value > most[name]]

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from ..registry import operators
+from ..registry.operators import operators
 from .report.catalogue import render_catalogue
 from .report.files import read_report, write_report
 

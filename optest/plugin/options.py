@@ -89,7 +89,7 @@ def name_error(options: Options) -> str | None:
     from ..errors import UsageError, unknown_name
     from ..extensions import load_extensions
     from ..numerics.dtypes import DTYPES
-    from ..places import LIBRARIES, PLACES
+    from ..registry.places import LIBRARIES, PLACES
 
     if {*(options.places or ()), *options.require} - PLACES.keys():
         load_extensions()

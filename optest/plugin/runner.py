@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from .. import records
+from ..results import records
 from ..settings import settings
 from . import cuda, markers, poison
 from .options import Options, name_error

@@ -12,8 +12,8 @@ from ..errors import Unsupported
 from ..extensions import load_extensions
 from ..frameworks import get_framework
 from ..numerics.dtypes import is_inexact
-from ..places import LIBRARIES, PLACES, PlaceKind
-from ..registry import Operator, operators
+from ..registry.operators import Operator, operators
+from ..registry.places import LIBRARIES, PLACES, PlaceKind
 from .options import Options
 from .report.model import Host, Subject
 

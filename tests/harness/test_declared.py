@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 import optest
 from optest import Between, KernelError, OneOf, OpTest, Size, Tensor, UsageError, strategies
-from optest.numerics.dtypes import DTYPES, same_bits
+from optest.numerics.arrays import same_bits
+from optest.numerics.dtypes import DTYPES
 
 from .toys import in_wide
 
@@ -82,7 +83,7 @@ def test_generated_inputs_obey_the_declaration(test):
 
 def test_unfair_cases_are_counted(monkeypatch):
     records = []
-    monkeypatch.setattr("optest.verdicts.publish", records.append)
+    monkeypatch.setattr("optest.api.boundary.publish", records.append)
     call(declare(in_wide(np.log), np.log, ROWS))
     assert records[0].cases["passed"] > 50 and records[0].cases["out of domain"] > 0
 

@@ -9,7 +9,7 @@ from textwrap import dedent
 
 # The plugin knows the harness only by its records, so most suites publish their own.
 KIT = """
-from optest.records import Record, publish
+from optest.results.records import Record, publish
 
 def check(operator="scale", kind="output", place="cpu", dtype="float32", **fields):
     record = Record(operator, kind, place, dtype, **fields)

@@ -9,7 +9,7 @@ from .suite import Suite
 DEADLY = """
     import ctypes, os, signal, time, unittest
     import pytest
-    from optest.records import show_progress
+    from optest.results.records import show_progress
 
     def test_first(): pass
 

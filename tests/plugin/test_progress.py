@@ -9,7 +9,7 @@ import pytest
 pty = pytest.importorskip("pty")
 LONG = """
     import time
-    from optest.records import show_progress
+    from optest.results.records import show_progress
 
     def test_quick():
         show_progress("hurrying", 1, 2)

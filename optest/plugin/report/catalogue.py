@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from ...numerics.dtypes import DTYPES
-from ...registry import REQUIRED, Kernel, Operator, Slot
+from ...registry.operators import REQUIRED, Kernel, Operator, Slot
 from ..survey import checks_of
 from .digest import LETTERS, group, in_order
 

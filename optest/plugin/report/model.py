@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ...records import Record
+from ...results.records import Record
 
 FORMAT, VERSION = "optest-report", 1
 UNBOUNDED = 1e300

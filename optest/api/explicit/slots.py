@@ -1,0 +1,106 @@
+"""Reads the slots of an explicit test: a dict of arrays, or of lists of (name, array)."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...calls.signatures import Inputs
+from ...errors import UsageError, unknown_name
+from ...numerics.dtypes import BFLOAT16, as_dtype
+from ...registry.operators import Operator, Slot
+from ..builders import Arguments
+
+
+def as_array(value: Any, label: str, bfloat16_bits: bool) -> np.ndarray:
+    if not isinstance(value, np.ndarray | np.generic | int | float | complex):
+        raise UsageError(
+            f"{label} is a {type(value).__name__}, but must be a NumPy array: write np.array(...). "
+            "A slot with several arrays takes a list of (name, array)."
+        )
+    array = np.asarray(value, order="C")
+    return array.view(BFLOAT16 if bfloat16_bits and array.dtype == np.uint16 else as_dtype(array.dtype))
+
+
+def members(value: Any) -> list[tuple[str, Any]] | None:
+    """The (name, array) pairs of a slot that holds a list of them."""
+    paired = isinstance(value, list | tuple) and all(
+        isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str) for pair in value
+    )
+    return list(value) if paired else None
+
+
+def map_arrays(slots: Mapping[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
+    return {
+        slot: change(value) if (pairs := members(value)) is None else [(n, change(x)) for n, x in pairs]
+        for slot, value in slots.items()
+    }
+
+
+def read_slots(
+    operator: Operator, kind: str, given: Any, bfloat16_bits: bool
+) -> list[list[tuple[str, np.ndarray | None]]]:
+    """For each of the operator's inputs or outputs (`kind`), its named arrays."""
+    slots: Sequence[Slot] = getattr(operator, f"{kind}s")
+    if not isinstance(given, Mapping):
+        example = f'{{"{slots[0].name}": array}}'
+        raise UsageError(
+            f"Set self.{kind}s in setUp to a dict such as {example}; it is {type(given).__name__}."
+        )
+    for name in given:
+        if name not in [slot.name for slot in slots]:
+            raise unknown_name(f"{kind} slot", name, [slot.name for slot in slots], operator.op_type)
+    read: list[list[tuple[str, np.ndarray | None]]] = []
+    for slot in slots:
+        value = given.get(slot.name)
+        pairs = [] if value is None else members(value)
+        pairs = [(slot.name, value)] if pairs is None else pairs
+        if not pairs and kind == "input" and not slot.optional:
+            raise UsageError(f"{operator.op_type} needs the input {slot.name!r}: add it to inputs.")
+        if len(pairs) > 1 and not slot.many:
+            raise UsageError(
+                f"The {kind} {slot.name} of {operator.op_type} takes one array, not {len(pairs)}."
+            )
+        read.append([(name, as_array(x, f"The {kind} {name}", bfloat16_bits)) for name, x in pairs])
+    return read
+
+
+def read_arguments(operator: Operator, inputs: Any, attrs: Any, bfloat16_bits: bool) -> Arguments:
+    if not isinstance(attrs or {}, Mapping):
+        raise UsageError(f"attrs is a {type(attrs).__name__}, but must be a dict.")
+    operator.kernel_attrs(attrs or {})
+    slots = list(zip(operator.inputs, read_slots(operator, "input", inputs, bfloat16_bits), strict=True))
+    nesting = tuple([None] * len(pairs) if slot.many and pairs else None for slot, pairs in slots)
+    flat = [pair for slot, pairs in slots for pair in pairs or [(slot.name, None)]]
+    layout = Inputs([slot.name for slot in operator.inputs], nesting)
+    return Arguments(layout, [array for _, array in flat], [name for name, _ in flat], attrs or {})
+
+
+class Outputs:
+    """A test's stated outputs, in step with the `count` arrays that the kernel returns."""
+
+    def __init__(self, operator: Operator, given: Any, dtypes: Sequence[np.dtype | None]) -> None:
+        self.operator = operator
+        self.keys: list[set[str]] = []
+        self.values: list[np.ndarray | None] = []
+        for slot, pairs in zip(operator.outputs, read_slots(operator, "output", given, False), strict=True):
+            count = len(dtypes) - len(operator.outputs) + 1 if slot.many else 1
+            if pairs and len(pairs) != count:
+                raise UsageError(
+                    f"The output {slot.name} has {count} array(s), but the test gives {len(pairs)}."
+                )
+            for name, array in pairs or [(slot.name, None)] * count:
+                is_bits = (
+                    array is not None and array.dtype == np.uint16 and dtypes[len(self.values)] != np.uint16
+                )
+                self.keys.append({slot.name, name})
+                self.values.append(array.view(BFLOAT16) if array is not None and is_bits else array)
+
+    def positions(self, names: str | Iterable[str] | None) -> list[int]:
+        found = []
+        for name in [names] if isinstance(names, str) else names or ():
+            matches = [k for k, keys in enumerate(self.keys) if name in keys]
+            if not matches:
+                raise unknown_name("output", name, sorted(set().union(*self.keys)), self.operator.op_type)
+            found += matches
+        return found

@@ -1,0 +1,177 @@
+"""Makes a test class's siblings: another dtype, library, layout or padding."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import Unsupported, UsageError
+from ..numerics.dtypes import BFLOAT16, FLOAT8, as_dtype, convert, is_inexact
+from ..registry.operators import get_operator
+from ..registry.places import Place, as_place, require_place, selectors
+from .explicit.slots import map_arrays
+from .op_test import OpTest, Stated, Where
+
+Factory = Callable[..., type[OpTest]]
+
+
+def create_test_class(
+    parent: type[OpTest],
+    suffix: str,
+    *,
+    dtype: Any = None,
+    places: Sequence[Place | str] | None = None,
+    attrs: Mapping[str, Any] | None = None,
+    channel_last: bool = False,
+    padding_algorithm: str | None = None,
+    grad_check: bool = True,
+) -> type[OpTest]:
+    """Add `<Parent>_<suffix>` to the caller's module: the parent's tests, with these changes.
+
+    `attrs` are added to the parent's, and must leave its `outputs` true.
+    """
+    if not (isinstance(parent, type) and issubclass(parent, OpTest)):
+        raise UsageError(f"A class factory takes a subclass of OpTest, not {parent!r}.")
+    target, added = None if dtype is None else as_dtype(dtype), dict(attrs or {})
+    members: dict[str, Any] = {
+        "places": places or parent.places,
+        "dtype": parent.dtype if target is None else target,
+    }
+    if hasattr(parent, "_declaration"):
+        if channel_last or padding_algorithm:
+            raise UsageError(f"{parent.__name__} is declared: state layouts and paddings in its attrs.")
+        members = {"places": members["places"], "attrs": {**(parent.attrs or {}), **added}}
+        members |= {} if target is None else {"dtypes": [target.name]}
+    else:
+        members["setUp"] = _set_up(parent, target, added, channel_last, padding_algorithm)
+        members |= _hooks(parent, added, padding_algorithm) | ({"_candidates": _own_places} if places else {})
+    if not grad_check:
+        reason = "The class was made with grad_check=False."
+        members |= {
+            "no_need_check_grad": True,
+            "no_grad_reason": reason,
+            "check_grad_with_place": _no_gradients,
+        }
+    frame = sys._getframe()
+    while frame.f_globals is globals() and frame.f_back:
+        frame = frame.f_back
+    name = f"{parent.__name__}_{suffix}"
+    made = type(name, (parent,), members | {"__module__": frame.f_globals.get("__name__")})
+    frame.f_globals[name] = made
+    return made
+
+
+def _no_gradients(test: OpTest, *args: Any, **kwargs: Any) -> None:
+    raise Unsupported(test.no_grad_reason)
+
+
+def _own_places(test: OpTest, stated: Stated, place: Where) -> list[Place]:
+    """The class's places win over one that the parent's test names."""
+    kinds = [as_place(own).name for own in test.places or ()]
+    return OpTest._candidates(test, stated, place if place and as_place(place).name in kinds else None)
+
+
+def _hooks(parent: Any, attrs: Mapping[str, Any], padding_algorithm: str | None) -> dict[str, Any]:
+    def init_kernel_type(test: Any) -> None:
+        parent.init_kernel_type(test)
+        vars(test).update({name: value for name, value in attrs.items() if name in selectors()})
+
+    def init_paddings(test: Any) -> None:
+        parent.init_paddings(test)
+        test.padding_algorithm = padding_algorithm
+
+    hooks = [init_kernel_type, *([init_paddings] if padding_algorithm else [])]
+    return {hook.__name__: hook for hook in hooks if hasattr(parent, hook.__name__)}
+
+
+def _set_up(
+    parent: type[OpTest],
+    dtype: np.dtype | None,
+    attrs: Mapping[str, Any],
+    channel_last: bool,
+    padding: str | None,
+) -> Callable[[Any], None]:
+    def setUp(test: Any) -> None:
+        # The parent makes its data and its expected values in its own dtype, so that neither is rounded.
+        test.dtype = parent.dtype
+        if padding:
+            test.padding_algorithm = padding
+        parent.setUp(test)
+        if test.places:
+            _require_any(test.places)
+        test.attrs = {**(test.attrs or {}), **attrs}
+        vars(test).update({name: value for name, value in attrs.items() if name in selectors()})
+        if padding and test.attrs.get("padding_algorithm") != padding:
+            test.attrs["padding_algorithm"], test._outputs_apply = padding, False
+        if channel_last and test.attrs.get("data_format") != "NHWC":
+            _move_channels_last(test)
+        if dtype is not None:
+            _convert_inputs(test, dtype)
+
+    return setUp
+
+
+def _require_any(places: Sequence[Place | str]) -> None:
+    reasons = []
+    for place in places:
+        try:
+            require_place(place)
+        except Unsupported as reason:
+            reasons.append(str(reason))
+    if len(reasons) == len(places):
+        raise Unsupported(" ".join(reasons))
+
+
+def _move_channels_last(test: Any) -> None:
+    def moved(array: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(np.moveaxis(array, 1, -1)) if np.ndim(array) > 2 else array
+
+    first = get_operator(test.op_type).inputs[0].name
+    for name in ("inputs", "inputs_fp32"):
+        if first in (slots := getattr(test, name) or {}):
+            setattr(test, name, {**slots, **map_arrays({first: slots[first]}, moved)})
+    test.outputs = map_arrays(test.outputs or {}, moved)
+    test.data_format = test.attrs["data_format"] = "NHWC"
+
+
+def _convert_inputs(test: Any, dtype: np.dtype) -> None:
+    def converted(array: Any) -> Any:
+        if not isinstance(array, np.ndarray | np.generic):
+            return array
+        values = np.asarray(array)
+        values = values.view(BFLOAT16) if values.dtype == np.uint16 and test.uint16_is_bfloat16 else values
+        if not is_inexact(values.dtype) or values.dtype.kind == "c" or values.dtype in FLOAT8:
+            return array
+        rounded = convert(values, dtype)
+        return rounded.view(np.uint16) if dtype == BFLOAT16 and test.uint16_is_bfloat16 else rounded
+
+    test.inputs_fp32 = {**test.inputs, **(test.inputs_fp32 or {})}
+    test.inputs = map_arrays(test.inputs_fp32, converted)
+    test.dtype = np.uint16 if dtype == BFLOAT16 and test.uint16_is_bfloat16 else dtype.type
+
+
+def _factory(suffix: str, **changes: Any) -> Factory:
+    def create(parent: type[OpTest], grad_check: bool = True) -> type[OpTest]:
+        return create_test_class(parent, suffix, grad_check=grad_check, **changes)
+
+    create.__doc__ = f"Add `<Parent>_{suffix}` to the caller's module, and return it."
+    return create
+
+
+_CUDNN: dict[str, Any] = {"places": ["cuda"], "attrs": {"use_cudnn": True}}
+
+create_test_fp16_class = _factory("FP16", dtype="float16")
+create_test_bf16_class = _factory("BF16", dtype="bfloat16")
+create_test_cudnn_class = _factory("CUDNN", **_CUDNN)
+create_test_cudnn_fp16_class = _factory("CUDNNFp16", dtype="float16", **_CUDNN)
+create_test_cudnn_bf16_class = _factory("CUDNNBF16", dtype="bfloat16", **_CUDNN)
+create_test_channel_last_class = _factory("ChannelLast", channel_last=True)
+create_test_cudnn_channel_last_class = _factory("CudnnChannelLast", channel_last=True, **_CUDNN)
+create_test_cudnn_channel_last_fp16_class = _factory(
+    "CudnnChannelLastFp16", dtype="float16", channel_last=True, **_CUDNN
+)
+create_test_padding_SAME_class = _factory("PaddingSAMEOp", padding_algorithm="SAME")
+create_test_padding_VALID_class = _factory("PaddingVALIDOp", padding_algorithm="VALID")
+create_test_cudnn_padding_SAME_class = _factory("CudnnPaddingSAMEOp", padding_algorithm="SAME", **_CUDNN)
+create_test_cudnn_padding_VALID_class = _factory("CudnnPaddingVALIDOp", padding_algorithm="VALID", **_CUDNN)

@@ -1,0 +1,79 @@
+"""A gradient by finite differences, for tests that want the array itself."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..calls.signatures import Function
+from ..checks.gradient.loss import Survey
+from ..checks.gradient.probes import Probes
+from ..errors import UsageError
+from ..frameworks.transfers import settled
+from ..numerics.arrays import from_pairs, on_host
+from ..numerics.dtypes import widest
+from ..registry.operators import get_operator
+from ..registry.places import Place
+from ..results.records import Record
+from .boundary import entry_point
+from .builders import Functions, Registered
+from .explicit.checks import Names, mean_cotangents
+from .explicit.slots import Outputs, read_arguments
+from .functions import Given, read_inputs
+
+
+@entry_point
+def get_numeric_gradient(
+    op: str | Function,
+    inputs: Given,
+    input_to_check: str | int = 0,
+    output_names: Names = None,
+    *,
+    attrs: Mapping[str, Any] | None = None,
+    cotangents: Any = None,
+) -> np.ndarray:
+    """The float64 gradient of the outputs' mean, or of their product with `cotangents`, for one input.
+
+    `op` is a function, or a registered operator's name with `inputs` by slot.
+    """
+    record, chosen = Record("get_numeric_gradient", "output", "cpu", "float64"), None
+    if isinstance(op, str):
+        operator = get_operator(op)
+        arguments = read_arguments(operator, inputs, attrs, bfloat16_bits=True)
+        call = Registered(operator=operator).call(arguments, Place("cpu"), record, 0)
+        chosen = Outputs(operator, {}, call.results.dtypes).positions(output_names)
+    else:
+        given = read_inputs(op, inputs, attrs)
+        arguments = replace(
+            given.arguments, args=[x if x is None else on_host(x) for x in given.arguments.args]
+        )
+        call = Functions(op=op).call(arguments, given.framework, given.device, record, 0)
+    k, *others = arguments.positions(input_to_check, "get_numeric_gradient")
+    wide = call.true_function()
+    if others or k not in call.differentiable() or wide is None:
+        raise UsageError(
+            f"input_to_check={input_to_check!r} must be one float array, of an op that runs in float64."
+        )
+    outputs = [y if y is None else on_host(y) for y in wide(arguments.args)]
+    if cotangents is None:
+        cotangents = mean_cotangents(
+            {j: x for j, x in enumerate(outputs) if x is not None and j in (chosen or [j])}, len(outputs)
+        )
+    listed = cotangents if isinstance(cotangents, list | tuple) else [cotangents]
+    if len(listed) != len(outputs):
+        raise UsageError(
+            f"cotangents has {len(listed)} array(s) for {len(outputs)} output(s): give one for each."
+        )
+    backward = replace(
+        call, args=[*(c if c is None else settled(c) for c in listed), *call.args], cotangents=len(listed)
+    )
+    survey, x = Survey(backward, wide, [k], own=False), arguments.args[k]
+    if k not in survey.rays:
+        return np.zeros(x.shape, widest(x.dtype))
+    probes = Probes(survey.loss, k, survey.rays[k], backward, np.zeros_like(x))
+    rows = np.empty(probes.order.shape)
+    np.put_along_axis(
+        rows, probes.order, probes.measure(survey.loss, probes.covering(1), values_only=True).values.T, 1
+    )
+    return np.asarray(from_pairs(probes.structure.unrows(rows), x.dtype), order="C")

@@ -1,0 +1,322 @@
+"""The class that users subclass."""
+
+import random
+import unittest
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..calls.call import Call
+from ..calls.contract import Contract
+from ..errors import Unsupported, UsageError, unknown_name
+from ..numerics.arrays import ulp
+from ..numerics.dtypes import BFLOAT16, FLOAT16, as_dtype, convert, is_inexact, widen
+from ..numerics.tolerances import Tolerance
+from ..registry.operators import get_operator
+from ..registry.places import Place, as_place, selected_place
+from ..results.findings import Finding
+from ..results.messages import KernelError
+from ..results.records import Record, publish
+from ..settings import settings
+from .boundary import conclude, entry_point, outcome_of, seed_for
+from .builders import Registered
+from .explicit.checks import Names, Stated, custom_findings, gradient_findings, output_findings
+from .explicit.slots import map_arrays, read_arguments
+from .explicit.vocabulary import EXECUTOR_KEYWORDS
+
+if TYPE_CHECKING:
+    from os import PathLike
+
+    from ..results.cases import Case
+
+Check = Callable[[Call, Stated], list[Finding]]
+Where = Place | str | None
+
+
+class OpTest(unittest.TestCase):
+    """Either set `op_type`, `inputs`, `attrs` and `outputs` in `setUp` and call the checks,
+    or declare `op`, `inputs` of `Tensor`, `dtypes` and `reference` in the class, and get the tests."""
+
+    op_type: str | None = None
+    inputs: Any = None
+    attrs: Any = None
+    outputs: Any = None
+    dtype: Any = None
+    inputs_fp32: Any = None
+    places: Sequence[Place | str] | None = None
+    contract: Contract | None = None
+    uint16_is_bfloat16 = True
+    no_need_check_grad = False
+    no_grad_reason = "The class sets no_need_check_grad."
+    check_pir_onednn = check_prim = check_prim_pir = False
+    _outputs_apply = True
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if isinstance(set_up := vars(cls).get("setUpClass"), classmethod):
+
+            def seeded_set_up(own: type) -> None:
+                with _seeded(seed_for(own.__qualname__)):
+                    set_up.__func__(own)
+
+            cls.setUpClass = classmethod(seeded_set_up)  # type: ignore[method-assign,assignment]
+        if cls.inputs is not None or any(hasattr(cls, name) for name in ("op", "reference")):
+            from .declared.suite import add_tests
+
+            add_tests(cls)
+
+    def run(self, result: unittest.TestResult | None = None) -> unittest.TestResult | None:
+        # Paddle's tests add to these without making them first.
+        vars(self).update({name: {} for name in ("attrs", "outputs") if getattr(self, name) is None})
+        with _seeded(self._seed()):
+            return super().run(result)
+
+    def check_output(
+        self,
+        atol: float | None = None,
+        rtol: float | None = None,
+        no_check_set: Names = None,
+        equal_nan: bool | None = None,
+        **executors: Any,
+    ) -> None:
+        """Compare the kernel's results with `outputs`, on every place that can run it."""
+        __tracebackhide__ = True
+        self.check_output_with_place(None, atol, rtol, no_check_set, equal_nan, **executors)
+
+    @entry_point
+    def check_output_with_place(
+        self,
+        place: Where,
+        atol: float | None = None,
+        rtol: float | None = None,
+        no_check_set: Names = None,
+        equal_nan: bool | None = None,
+        *,
+        max_ulp: float | None = None,
+        **executors: Any,
+    ) -> None:
+        def check(call: Call, stated: Stated) -> list[Finding]:
+            return output_findings(call, stated, no_check_set, equal_nan)
+
+        self._check("output", place, check, executors, tolerance=Tolerance(rtol, atol, max_ulp=max_ulp))
+
+    def check_output_customized(self, checker: Callable[[list[Any]], object], **executors: Any) -> None:
+        """Pass the list of outputs, in the order of their slots, to `checker`."""
+        __tracebackhide__ = True
+        self.check_output_with_place_customized(checker, None, **executors)
+
+    @entry_point
+    def check_output_with_place_customized(
+        self, checker: Callable[[list[Any]], object], place: Where, **executors: Any
+    ) -> None:
+        self._check("output", place, lambda call, stated: custom_findings(call, stated, checker), executors)
+
+    def check_grad(self, inputs_to_check: Names, output_names: Names, *args: Any, **options: Any) -> None:
+        """`check_grad_with_place` on every place that can run the kernel."""
+        __tracebackhide__ = True
+        self.check_grad_with_place(None, inputs_to_check, output_names, *args, **options)
+
+    @entry_point
+    def check_grad_with_place(
+        self,
+        place: Where,
+        inputs_to_check: Names,
+        output_names: Names,
+        no_grad_set: Names = None,
+        numeric_grad_delta: float | None = None,
+        in_place: bool = False,
+        max_relative_error: float | None = None,
+        user_defined_grads: Sequence[Any] | None = None,
+        user_defined_grad_outputs: Sequence[Any] | None = None,
+        atol: float | None = None,
+        numeric_place: Where = None,
+        *,
+        order: int = 1,
+        **executors: Any,
+    ) -> None:
+        """Check the gradients of `inputs_to_check`, with random cotangents for `output_names`."""
+
+        def check(call: Call, stated: Stated) -> list[Finding]:
+            if numeric_grad_delta is not None:
+                call.record.note("numeric_grad_delta was not needed: each step is chosen by measurement.")
+            if in_place:
+                call = replace(call, contract=replace(call.contract, in_place=tuple(call.names)))
+            asked = _inputs_to_check(stated, inputs_to_check, no_grad_set)
+            return gradient_findings(
+                call, stated, asked, output_names, order, user_defined_grads, user_defined_grad_outputs
+            )
+
+        self._check(
+            "grad" if order == 1 else "double_grad",
+            place,
+            check,
+            executors,
+            tolerance=Tolerance(atol=atol, max_relative_error=max_relative_error),
+            numeric_place=None if numeric_place is None else as_place(numeric_place),
+        )
+
+    def check_double_grad(self, inputs_to_check: Names, output_names: Names, **options: Any) -> None:
+        """Check the gradients, and then the gradients of the backward itself."""
+        __tracebackhide__ = True
+        self.check_double_grad_with_place(None, inputs_to_check, output_names, **options)
+
+    def check_double_grad_with_place(
+        self, place: Where, inputs_to_check: Names, output_names: Names, **options: Any
+    ) -> None:
+        __tracebackhide__ = True
+        self.check_grad_with_place(place, inputs_to_check, output_names, order=2, **options)
+
+    @classmethod
+    @entry_point
+    def replay(cls, case: "Case | str | PathLike[str]", place: Where = None) -> Record:
+        """Run a declared class on one case, or on the file that a failure saved."""
+        from .declared.suite import replay
+
+        return replay(cls, case, place)
+
+    @staticmethod
+    def np_dtype_to_base_dtype(value: Any) -> Any:
+        return value
+
+    np_dtype_to_fluid_dtype = np_dtype_to_base_dtype
+
+    def is_bfloat16_op(self) -> bool:
+        return self._uses(BFLOAT16) or (self.uint16_is_bfloat16 and self._uses(np.dtype(np.uint16)))
+
+    def is_float16_op(self) -> bool:
+        return self._uses(FLOAT16)
+
+    def _uses(self, dtype: np.dtype) -> bool:
+        found = [] if self.dtype is None else [as_dtype(self.dtype)]
+        for slots in (self.inputs, self.outputs):
+            map_arrays(slots or {}, lambda array: found.append(getattr(array, "dtype", np.dtype(bool))))
+        return dtype in found
+
+    def _get_places(self) -> list[Place]:
+        """The places where this test can run now."""
+        stated, usable = self._stated(), []
+        for place in self._candidates(stated, None):
+            try:
+                Registered(operator=stated.operator).kernel(stated.arguments, place)
+            except Unsupported:
+                continue
+            usable.append(place)
+        return usable
+
+    def _seed(self) -> int:
+        # Without the module, whose name depends on how the tests were started.
+        return seed_for(f"{type(self).__qualname__}.{self._testMethodName}")
+
+    def _stated(self) -> Stated:
+        if not isinstance(self.op_type, str):
+            raise UsageError(
+                'Set self.op_type in setUp to the name of a registered operator, such as "conv2d".'
+            )
+        operator, bits = get_operator(self.op_type), self.uint16_is_bfloat16
+        arguments = read_arguments(operator, self.inputs, self.attrs, bits)
+        originals = None
+        if self.inputs_fp32:
+            originals = read_arguments(operator, {**self.inputs, **self.inputs_fp32}, self.attrs, bits).args
+            if not all(map(_rounds_to, originals, arguments.args)):
+                raise UsageError(
+                    "inputs_fp32 must hold the arrays that inputs were rounded from, but differs from them."
+                )
+        return Stated(
+            operator, arguments, (self.outputs or {}) if self._outputs_apply else None, originals, bits
+        )
+
+    def _candidates(self, stated: Stated, place: Where) -> list[Place]:
+        if place is not None:
+            return [selected_place(as_place(place), stated.arguments.attrs)]
+        return stated.operator.places(stated.arguments.attrs, self.places)
+
+    def _check(
+        self, kind: Any, place: Where, check: Check, executors: Mapping[str, Any], **options: Any
+    ) -> None:
+        for keyword in executors:
+            if keyword not in EXECUTOR_KEYWORDS:
+                raise unknown_name(
+                    "keyword", keyword, [*_KEYWORDS[kind != "output"], *EXECUTOR_KEYWORDS], "This check"
+                )
+        stated = self._stated()
+        subject = Registered(operator=stated.operator, contract=self.contract or Contract(), **options)
+        skips, failures, places = [], [], self._candidates(stated, place)
+        for where in places:
+            try:
+                self._check_on(kind, where, subject, stated, check)
+            except Unsupported as skip:
+                skips.append(str(skip))
+            except KernelError as failure:
+                failures.append((where, failure))
+        if failures:
+            message = "\n".join(
+                f"On {where}, {error}" if len(places) > 1 else str(error) for where, error in failures
+            )
+            raise KernelError(message, [finding for _, error in failures for finding in error.findings])
+        if len(skips) == len(places):
+            raise Unsupported(" ".join(dict.fromkeys(skips)))
+
+    def _check_on(self, kind: Any, place: Place, subject: Registered, stated: Stated, check: Check) -> None:
+        record = Record(subject.name, kind, place.name, stated.arguments.dtype.name)
+
+        def run() -> Any:
+            call = subject.call(stated.arguments, place, record, self._seed())
+            return outcome_of(call, check(call, stated), settings.seed)
+
+        conclude(record, run, self.id())
+        if self.no_need_check_grad and kind == "output":
+            unchecked = Record(record.operator, "grad", record.place, record.dtype, record.library)
+            publish(replace(unchecked, status="skipped", message=self.no_grad_reason))
+
+
+_KEYWORDS = (
+    ["atol", "rtol", "no_check_set", "equal_nan", "max_ulp"],
+    [
+        *("no_grad_set", "numeric_grad_delta", "in_place", "max_relative_error", "atol"),
+        *("user_defined_grads", "user_defined_grad_outputs", "numeric_place"),
+    ],
+)
+
+
+def _inputs_to_check(stated: Stated, names: Names, no_grad_set: Names) -> list[int]:
+    arguments = stated.arguments
+    listed: Iterable[str] = [names] if isinstance(names, str) else names or ()
+    if not listed:
+        raise UsageError("inputs_to_check is empty: name the inputs whose gradients to check.")
+    asked = [k for name in listed for k in arguments.positions(name, stated.operator.op_type)]
+    # Paddle's tests often write set("X") or set("Filter"), which is a set of letters.
+    letters = isinstance(no_grad_set, set) and next(
+        (n for n in arguments.names if set(n) == no_grad_set), None
+    )
+    if both := set(asked) & set(arguments.positions(letters or no_grad_set or (), stated.operator.op_type)):
+        raise UsageError(
+            f"{arguments.names[min(both)]} is in both inputs_to_check and no_grad_set: choose one."
+        )
+    if absent := [arguments.names[k] for k in asked if arguments.args[k] is None]:
+        raise UsageError(f"inputs_to_check names {absent[0]}, which is not among this test's inputs.")
+    return sorted(asked) if isinstance(names, set | frozenset) else asked
+
+
+@np.errstate(all="ignore")
+def _rounds_to(original: np.ndarray | None, rounded: np.ndarray | None) -> bool:
+    if original is None or rounded is None or original.shape != rounded.shape:
+        return original is rounded
+    nearest, found = widen(convert(original, rounded.dtype)), widen(rounded)
+    # Paddle's own conversion truncates, so a neighbour will do.
+    step = ulp(np.abs(nearest), rounded.dtype) if is_inexact(rounded.dtype) else 0
+    return bool(np.all((nearest == found) | ~np.isfinite(nearest) | (np.abs(nearest * 1.0 - found) <= step)))
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    states = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])

@@ -1,0 +1,169 @@
+"""Everything that a verdict depends on, whichever of the three forms the test was written in."""
+
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from ..errors import UsageError
+from ..inputs.layouts import Layout
+from ..numerics.arrays import Values, dtype_of
+from ..numerics.dtypes import BFLOAT16, FLOAT8, FLOAT32, is_inexact, unit_roundoff
+from ..numerics.tolerances import Standard, Tolerance, coarsest, step_error
+from ..results.records import Record
+from .contract import Contract
+from .routine import Routine
+
+
+@dataclass(frozen=True)
+class Results:
+    """What is known of the kernel's results beforehand, from an operator's inference or from the caller."""
+
+    names: Sequence[str] = ()
+    dtypes: Sequence[np.dtype | None] = ()
+    shapes: Sequence[tuple[int, ...]] = ()
+    ignored: frozenset[int] = frozenset()
+    """Those whose values are not judged."""
+    required: bool = False
+    """The caller named the inputs to differentiate, so None for a gradient is a fault."""
+
+    def name(self, k: int) -> str:
+        return self.names[k] if self.names else f"output {k}"
+
+    def dtype(self, k: int) -> np.dtype | None:
+        return self.dtypes[k] if k < len(self.dtypes) else None
+
+
+@dataclass(frozen=True)
+class Call:
+    kernel: Routine
+    args: Values
+    """In the kernel's own dtypes."""
+    names: Sequence[str]
+    seed: int
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    """For messages: the routines have them bound."""
+    layouts: Sequence[Layout | None] = ()
+    """Of the caller's arrays, which the first call keeps."""
+    reference: Routine | None = None
+    wide_kernels: Sequence[Routine] = ()
+    """The operator itself in wider types, best first."""
+    registered: bool = False
+    """The operator claims to have those. Otherwise they may not work."""
+    contract: Contract = field(default_factory=Contract)
+    tolerance: Tolerance = field(default_factory=Tolerance)
+    results: Results = field(default_factory=Results)
+    cotangents: int = 0
+    """How many of `args` are cotangents. If any is, the kernel is a backward."""
+    generated: bool = False
+    """optest chose the values, so it gives no verdict where they are unfair."""
+    exhaustive: bool = False
+
+    @property
+    def record(self) -> Record:
+        return self.kernel.record
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        """One for each purpose, so that no draw depends on which others were needed."""
+        return np.random.default_rng([self.seed, zlib.crc32(purpose.encode())])
+
+    def with_args(self, args: Values) -> "Call":
+        """The same call at other values, of optest's choosing."""
+        return replace(self, args=args, generated=True)
+
+    def with_results(self, **known: Any) -> "Call":
+        return replace(self, results=replace(self.results, **known))
+
+    def float_dtypes(self, count: int | None = None) -> list[np.dtype]:
+        """Of the first `count` arguments, or all: those that a kernel may compute in. float8 is only stored."""
+        dtypes = [dtype_of(arg) for arg in self.args[:count] if arg is not None]
+        return [dtype for dtype in dtypes if is_inexact(dtype) and dtype not in FLOAT8]
+
+    def standard(self, k: int, storage: np.dtype, *others: np.dtype) -> Standard:
+        """A result is held to its own dtype. A backward may reuse outputs, which its cotangents stand for."""
+        if storage in FLOAT8:
+            own = self.float_dtypes() or [BFLOAT16]
+        else:
+            own = [storage if is_inexact(storage) else FLOAT32]
+        dtypes = [
+            *own,
+            *(dtype for dtype in others if dtype not in FLOAT8),
+            *self.float_dtypes(self.cotangents),
+        ]
+        precision = coarsest(dtypes, self.contract.precision_of(k))
+        return Standard(storage, precision, self.tolerance, self.contract.subnormals, bool(self.cotangents))
+
+    def true_function(self) -> Routine | None:
+        """The reference, or else the widest form of the kernel that works."""
+        return self.reference or next(filter(self._works, self.wide_kernels), None)
+
+    def _works(self, wide: Routine) -> bool:
+        if self.registered or self.is_kernel(wide):
+            return True
+        try:
+            results = wide(self.args)
+        except UsageError:
+            raise
+        except Exception:
+            return False
+        return all(unit_roundoff(dtype_of(y)) <= unit_roundoff(FLOAT32) for y in results if y is not None)
+
+    def is_kernel(self, wide: Routine) -> bool:
+        """Whether `wide` is the very kernel under test, and so no second opinion."""
+        own = {unit_roundoff(dtype_of(arg)) for arg in self.args if arg is not None} - {0}
+        return wide.function is self.kernel.function and own <= {unit_roundoff(wide.precision)}
+
+    def differentiable(self) -> list[int]:
+        dtypes = {k: dtype_of(arg) for k, arg in enumerate(self.args) if arg is not None}
+        return [k for k, dtype in dtypes.items() if is_inexact(dtype) and dtype not in FLOAT8]
+
+    def backward(self, cotangents: Values, wrt: Sequence[int]) -> "Call":
+        """The call whose kernel is this one's backward."""
+        count = len(cotangents)
+        kernel = self.kernel.backward(count, wrt)
+        if kernel is None:
+            needed = "double_backward" if self.cotangents else "backward"
+            raise UsageError(
+                f"{self.kernel.framework.name} cannot differentiate {self.record.operator}: give a {needed}."
+            )
+        wide = [
+            replace(kernel, precision=w.precision)
+            if w.function is self.kernel.function
+            else w.backward(count, wrt)
+            for w in self.wide_kernels
+        ]
+        stem = "grad_grad" if self.cotangents else "grad_out"
+        order = "second-order " if self.cotangents else ""
+        results = Results(
+            [f"the {order}gradient of {self.names[k]}" for k in wrt],
+            [dtype_of(self.args[k]) for k in wrt],
+            [tuple(self.args[k].shape) for k in wrt],
+            required=self.results.required,
+        )
+        return replace(
+            self,
+            contract=self._backward_contract(count, wrt),
+            kernel=kernel,
+            args=[*cotangents, *self.args],
+            names=[*(stem if count == 1 else f"{stem}[{k}]" for k in range(count)), *self.names],
+            layouts=[None] * count + list(self.layouts) if self.layouts else (),
+            reference=self.reference and self.reference.backward(count, wrt, must_link=not self.cotangents),
+            wide_kernels=[w for w in wide if w],
+            results=results,
+            cotangents=count,
+        )
+
+    def _backward_contract(self, outputs: int, wrt: Sequence[int]) -> Contract:
+        """With precisions by the gradients' positions. Each gradient shares those of the outputs."""
+        declared = self.contract.precision
+        if not isinstance(declared, Mapping):
+            return self.contract
+        keys = {j: [*range(outputs), self.names[k].partition("[")[0]] for j, k in enumerate(wrt)}
+        found = {j: [declared[key] for key in own if key in declared] for j, own in keys.items()}
+        by_position = {j: max(names, key=step_error) for j, names in found.items() if names}
+        return replace(
+            self.contract,
+            precision={**{n: p for n, p in declared.items() if isinstance(n, str)}, **by_position},
+        )

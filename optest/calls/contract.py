@@ -1,0 +1,45 @@
+"""What a kernel does on purpose."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contract:
+    """Each field turns one check off, or makes it stricter. Everything else stays checked."""
+
+    in_place: tuple[str | int, ...] = ()
+    """Inputs that the kernel overwrites, by name or position; "grad_out" is the cotangent."""
+    precision: str | Mapping[int | str, str] | None = None
+    """A coarser precision used inside: "tf32", "float16", "bfloat16" or "float32".
+
+    A dict gives it for some results: an output by its position, and a gradient by its input's name.
+    """
+    contiguous: bool = False
+    """The kernel takes only dense, aligned, row-major arrays."""
+    deterministic: bool | None = None
+    """True: a repeat must agree bit for bit. False: repeats are not compared. None: within tolerance."""
+    stateful: bool = False
+    """The kernel keeps something from its first call (packed weights), so it gets no changed inputs."""
+    default_stream: bool = False
+    """The kernel ignores the caller's stream."""
+    fenced: bool = True
+    """False leaves the kernel's memory unpoisoned and unfenced."""
+    subnormals: bool = False
+    """float32 and bfloat16 subnormals are kept, where a kernel may otherwise flush them to zero."""
+    finite: bool = False
+    """The kernel takes only finite values, so no NaN or infinity is generated."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.in_place, str | int):
+            object.__setattr__(self, "in_place", (self.in_place,))
+
+    def precision_of(self, result: int | str) -> str | None:
+        return self.precision.get(result) if isinstance(self.precision, Mapping) else self.precision
+
+    def declared(self) -> dict[str, object]:
+        """The fields that differ from their defaults."""
+        return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
+
+    def __or__(self, other: "Contract") -> "Contract":
+        return replace(self, **other.declared())  # type: ignore[arg-type]

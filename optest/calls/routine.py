@@ -1,0 +1,140 @@
+"""A function of some framework's arrays, called with the arrays that the harness keeps."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from ..frameworks import Array, Device, Framework
+from ..frameworks.base import Tagged, Tracer
+from ..frameworks.transfers import ON_DEVICE_FROM, handed_to, kept_for, settled
+from ..numerics.arrays import Values, cast, dtype_of, size_of
+from ..numerics.dtypes import COMPLEX128, FLOAT64, as_dtype, is_inexact, with_precision
+from ..numerics.rounding import Origin, Run
+from ..results.records import Record
+
+NewArray = Callable[[tuple[int, ...], np.dtype], Array]
+Flat = Callable[[Sequence[Array], NewArray], Sequence[Array]]
+"""Arrays in, arrays out, None for an absent one. Buffers that it writes into come from the `NewArray`."""
+Derive = Callable[[int, Sequence[int]], Flat]
+"""From the number of outputs and the inputs to differentiate: (cotangents, inputs) to those gradients."""
+
+_64_BITS = frozenset([FLOAT64, COMPLEX128, np.dtype("int64"), np.dtype("uint64")])
+
+
+class NotDifferentiable(Exception):
+    """No output of a function is linked to its inputs, as when it goes through NumPy."""
+
+
+@dataclass(frozen=True)
+class Routine:
+    function: Flat
+    framework: Framework
+    device: Device
+    record: Record
+    """Counts the runs."""
+    precision: np.dtype | None = None
+    """The float type that arguments are converted to, if any."""
+    stated: tuple[Derive | None, ...] = ()
+    """The backward, then its backward, where the user wrote them."""
+    overwrites: bool = False
+    result_sizes: set[int] = field(default_factory=set)
+    """Of its runs so far, and those of its backward, in elements."""
+
+    def __call__(self, args: Values) -> Values:
+        """A large result is not copied, so it is good only until the next call."""
+        with self.active(args):
+            return self._kept(self.run([self._handed(self._converted(x)) for x in args], self.zeros))
+
+    def simulate(
+        self, args: Values, origins: Sequence[Origin], run: Run, traced: bool
+    ) -> tuple[Values, bool]:
+        """The results with simulated rounding, and whether the tracer saw how any came about."""
+        with self.active(args), np.errstate(all="ignore"):
+            inputs = [self._tagged(*pair, run, traced) for pair in zip(args, origins, strict=True)]
+            if traced and self._tracer:
+                self.record.runs += 1
+                tagged = self._tracer(inputs, run)
+            else:
+                tagged = [Tagged(y) for y in self.run([x.value for x in inputs], self.zeros)]
+            del inputs
+            results = self._kept([y.value for y in tagged])
+            seen = [y.origin > Origin.CONSTANT for y in tagged]
+            hidden = [
+                y is not None and is_inexact(dtype_of(y)) and not s
+                for y, s in zip(results, seen, strict=True)
+            ]
+            return [run.hidden(y) if h else y for y, h in zip(results, hidden, strict=True)], any(seen)
+
+    def active(self, args: Values) -> AbstractContextManager[object]:
+        if self.precision is None:
+            wide = any(arg is not None and dtype_of(arg) in _64_BITS for arg in args)
+        else:
+            wide = self.precision == FLOAT64
+        return self.framework.activate(self.device, wide=wide)
+
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+        pattern = np.zeros(min(int(np.prod(shape)), ON_DEVICE_FROM), dtype)
+        return self._handed(kept_for(self.framework, self.device, pattern, shape))
+
+    def backward(self, outputs: int, wrt: Sequence[int], must_link: bool = False) -> "Routine | None":
+        """With `must_link`, it raises `NotDifferentiable` where it would give nothing but zeros."""
+        if self.stated and self.stated[0]:
+            function = self.stated[0](outputs, wrt)
+        elif self.framework.differentiates:
+            function = self._differentiated(outputs, wrt, must_link)
+        else:
+            return None
+        return replace(self, function=function, stated=self.stated[1:], overwrites=False)
+
+    def _differentiated(self, outputs: int, wrt: Sequence[int], must_link: bool) -> Flat:
+        def backward(arrays: Sequence[Array], new_array: NewArray) -> list[Array]:
+            cotangents, inputs = arrays[:outputs], arrays[outputs:]
+
+            def forward(*varied: Array) -> Sequence[Array]:
+                # Automatic differentiation lets no one write into a leaf.
+                given = {k: x * 1 if self.overwrites else x for k, x in zip(wrt, varied, strict=True)}
+                return self.function([given.get(k, x) for k, x in enumerate(inputs)], new_array)
+
+            leaves = [inputs[k] for k in wrt]
+            grads = self.framework.vjp(forward, leaves, cotangents)
+            if must_link and all(grad is None for grad in grads):
+                raise NotDifferentiable
+            return [
+                self.zeros(tuple(x.shape), as_dtype(x.dtype)) if grad is None else grad
+                for grad, x in zip(grads, leaves, strict=True)
+            ]
+
+        return backward
+
+    @cached_property
+    def _tracer(self) -> Tracer | None:
+        return self.framework.tracer(lambda arrays: self.function(arrays, self.zeros))
+
+    def _tagged(self, arg: Array, origin: Origin, run: Run, traced: bool) -> Tagged:
+        exact = self._converted(arg)
+        if origin is not Origin.INPUT:
+            return Tagged(self._handed(exact), origin)
+        return Tagged(self._handed(run.input(exact)), origin, self._handed(exact) if traced else None)
+
+    def run(self, arrays: Sequence[Array], new_array: NewArray) -> Sequence[Array]:
+        self.record.runs += 1
+        with np.errstate(all="ignore"):
+            return self.function(arrays, new_array)
+
+    def _converted(self, arg: Array) -> Array:
+        if arg is None:
+            return None
+        dtype = dtype_of(arg)
+        return cast(
+            arg, dtype if self.precision is None else with_precision(dtype, self.precision), copy=True
+        )
+
+    def _handed(self, array: Array) -> Array:
+        return None if array is None else handed_to(self.framework, self.device, array)
+
+    def _kept(self, results: Sequence[Array]) -> Values:
+        kept = [settled(y) for y in results]
+        return [y if y is None or size_of(y) >= ON_DEVICE_FROM else settled(y, copy=True) for y in kept]

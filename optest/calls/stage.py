@@ -1,0 +1,110 @@
+"""One watched call of a kernel: its arguments laid out and fenced, and inspected afterwards."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from time import perf_counter
+
+from ..frameworks import Array
+from ..frameworks.transfers import handed_to, settled
+from ..inputs.layouts import Layout, dense
+from ..numerics.arrays import Values, beside, cast, dtype_of, namespace, same_bits, size_of, words
+from ..numerics.dtypes import is_inexact
+from ..results.findings import Fault, Finding
+from .call import Call
+from .memory import NAN_GUARD, Arena, Slab
+from .routine import NewArray
+
+
+class Stage:
+    """A place in memory for each argument. Its runs raise `Fault` if the kernel writes where it must not."""
+
+    def __init__(self, call: Call, layouts: Sequence[Layout | None] = ()) -> None:
+        self.call, self.kernel = call, call.kernel
+        self.framework, self.device = self.kernel.framework, self.kernel.device
+        self.fenced = call.contract.fenced and self.framework.has_views
+        self.seconds = 0.0
+        """How long the latest run took."""
+        self.slabs = {
+            k: Slab(self.framework, self.device, arg, (layouts and layouts[k]) or dense(tuple(arg.shape)))
+            for k, arg in enumerate(call.args)
+            if arg is not None and self.framework.has_views
+        }
+
+    def run(self, args: Values, guard: int = NAN_GUARD) -> Values:
+        word, started = guard if self.fenced else 0, perf_counter()
+        with self.kernel.active(args):
+            images = {k: slab.load(args[k], word) for k, slab in self.slabs.items()}
+            arrays = [self.slabs[k].array() if k in self.slabs else self._copy(x) for k, x in enumerate(args)]
+            with fenced_allocations(self.call) as new_array:
+                returned = self.kernel.run(arrays, new_array)
+            # Copies, because the kernel may hand the same memory to its next caller.
+            results = [settled(result, copy=True) for result in returned]
+            for k, arg in enumerate(args):
+                if arg is not None:
+                    self._inspect(k, arg, arrays[k], images.get(k), word)
+        self.kernel.result_sizes.add(sum(size_of(y) for y in results if y is not None))
+        self.seconds = perf_counter() - started
+        return results
+
+    def run_on_side_stream(self, args: Values, delay: float) -> Values | None:
+        """The inputs arrive late, on another stream: a kernel that does not queue there reads rubbish."""
+        with self.kernel.active(args):
+            stream = self.framework.side_stream(self.device, delay)
+            if stream is None or not self.slabs:
+                return None
+            sources = []
+            for k, slab in self.slabs.items():
+                slab.load(args[k], NAN_GUARD)
+                sources.append(slab.memory)
+                # Zeros for integers, which may be indices.
+                slab.memory = self.framework.filled(
+                    slab.size, NAN_GUARD * is_inexact(slab.dtype), self.device
+                )
+            with stream:
+                for slab, source in zip(self.slabs.values(), sources, strict=True):
+                    self.framework.overwrite(slab.memory, source)
+                arrays = [self.slabs[k].array() if k in self.slabs else None for k in range(len(args))]
+                return [settled(result, copy=True) for result in self.kernel.run(arrays, self.kernel.zeros)]
+
+    def _copy(self, arg: Array) -> Array:
+        return (
+            None
+            if arg is None
+            else handed_to(self.framework, self.device, cast(arg, dtype_of(arg), copy=True))
+        )
+
+    def _inspect(self, k: int, before: Array, array: Array, image: Array, word: int) -> None:
+        name = self.call.names[k]
+        whole = name.partition("[")[0]
+        declared, after = whole in self.call.contract.in_place, None
+        if k in self.slabs:
+            after, strayed = self.slabs[k].damage(image, word)
+            if strayed and self.fenced:
+                raise Fault(Finding("out of bounds", "the kernel", f"wrote to the memory around {name}"))
+        elif not declared:
+            try:
+                after = settled(array, copy=True)
+            except RuntimeError:
+                remedy = f"If that is on purpose, declare Contract(in_place={name!r})."
+                raise Fault(
+                    Finding("overwritten", name, "was donated to the kernel", remedy=remedy)
+                ) from None
+        if after is not None and not declared and not same_bits(before, after):
+            count = int(namespace(before).count_nonzero(words(before) != words(beside(after, before))))
+            complaint = f"was overwritten by the kernel, in {count or 'some'} of {size_of(before)} elements"
+            remedy = f"If it works in place on purpose, declare Contract(in_place={whole!r})."
+            raise Fault(Finding("overwritten", name, complaint, remedy=remedy))
+
+
+@contextmanager
+def fenced_allocations(call: Call) -> Iterator[NewArray]:
+    """Poison and fence what the kernel allocates meanwhile, and the buffers that it is given."""
+    kernel = call.kernel
+    if not call.contract.fenced or not kernel.framework.has_views:
+        yield kernel.zeros
+        return
+    arena = Arena(kernel.framework, kernel.device)
+    with kernel.framework.intercept_allocations(kernel.device, arena.allocate):
+        yield arena.new_array
+    for where in arena.breaches():
+        raise Fault(Finding("out of bounds", "the kernel", f"wrote {where}"))

@@ -1,0 +1,118 @@
+"""Judges gradients element by element, against a backward that can be trusted."""
+
+from collections.abc import Callable, Sequence
+from itertools import count
+
+import numpy as np
+
+from ...calls.call import Call
+from ...errors import tolerated
+from ...numerics.arrays import Array, Values, as_pairs, beside, dtype_of, namespace, on_host, widened
+from ...numerics.compare import Limits
+from ...numerics.differences import hair_away
+from ...numerics.dtypes import FLOAT64, widen
+from ...numerics.limits import WORST, unit_spread
+from ...results.findings import Finding
+from ..judge import Judge, Verdicts
+from ..simulation import Simulator
+from .leeway import across_kinks, jumped, unexplained, with_overflowing_terms, with_saturation
+from .ties import tie_finding
+from .wide_backward import nudged
+
+_FURTHER = 16
+"""Than the hair's breadth at which a wide backward is run."""
+
+
+class DirectJudge(Judge):
+    def __init__(
+        self, call: Call, truth: Simulator, wrt: Sequence[int], at: Callable[[Values], Verdicts]
+    ) -> None:
+        super().__init__(call, truth)
+        self.wrt, self.at, self._draws = wrt, at, count()  # type: ignore[method-assign]
+        self._hair_dtype = truth.wide.precision or FLOAT64
+
+    def exempt(self, k: int, actual: Array, bounds: Limits) -> Limits:
+        """At a pole, or where the reference's own backward breaks down, nothing is required."""
+        finite = namespace(bounds.expected).isfinite(bounds.expected)
+        return bounds if finite.all() else bounds.excusing(~finite)
+
+    def leeway(self, k: int, actual: Array, last: bool) -> None:
+        bounds, position = self.limits[k], self.call.cotangents + self.wrt[k]
+        if last:
+
+            def size_at(scale: float) -> Array:
+                args = [widened(x) * scale if j == position else x for j, x in enumerate(self.call.args)]
+                return abs(self._gradients(args)[k])
+
+            self.limits[k] = with_saturation(actual, with_overflowing_terms(actual, bounds), size_at)
+            return
+        bounds, unfinished = across_kinks(
+            actual, bounds, lambda flags: [g[k] for g in self._nearby(k, flags)], patience=2
+        )
+        if unfinished:
+            # So many tie that they cannot all be put in the lead. What they get must still add up.
+            xp, x = namespace(actual), beside(widened(self.call.args[position]), actual)
+            tied = xp.isin(x, x[bounds.low < bounds.high]) & xp.isfinite(widened(actual))
+            bounds = bounds.excusing(tied & unexplained(actual, bounds))
+        self.limits[k] = bounds
+
+    def findings(self, results: Values) -> list[Finding]:
+        found = super().findings(results)
+        kinked = any(bounds.low is not None for bounds in self.limits.values())
+        return found or (self._tie_findings(results) if kinked else [])
+
+    def _gradients(self, args: Values) -> dict[int, Array]:
+        """The expected ones, where the function refuses these arguments."""
+        found = {k: bounds.expected for k, bounds in self.limits.items()}
+        with tolerated():
+            exact = self.truth.exact(args)
+            return {k: beside(exact[k].values, old).reshape(old.shape) for k, old in found.items()}
+        return found
+
+    def _nearby(self, k: int | None = None, flags: Array = None) -> list[dict[int, Array]]:
+        """The gradients on two sides of the inputs. With `flags`, only those elements of input `k` move."""
+        call, moves = self.call, {}
+        rng = call.rng(f"kinks {next(self._draws)}")
+        for j in self.limits if flags is None else [k or 0]:
+            x = as_pairs(widened(call.args[call.cotangents + self.wrt[j]]))
+            move = _FURTHER * abs(hair_away(x, self._hair_dtype, rng))
+            chosen = 1 if flags is None else beside(flags, x).reshape([*flags.shape, 1][: x.ndim])
+            moves[call.cotangents + self.wrt[j]] = move * chosen
+        return [
+            self._gradients(
+                [nudged(x, side * moves[j]) if j in moves else x for j, x in enumerate(call.args)]
+            )
+            for side in (1, -1)
+        ]
+
+    def _tie_findings(self, results: Values) -> list[Finding]:
+        """Where the gradients of equal values have one total on every side, the kernel's must have it too."""
+        sides, columns, subjects = [*self._nearby(), *self._nearby()], [], []
+        for k, bounds in self.limits.items():
+            if dtype_of(bounds.expected).kind == "c":
+                continue
+            kinked = jumped(bounds, sides[0][k]) if bounds.low is None else bounds.low < bounds.high
+            for side in sides:
+                kinked = kinked | jumped(bounds, side[k])
+            x, actual = (
+                beside(widened(a), kinked)
+                for a in (self.call.args[self.call.cotangents + self.wrt[k]], results[k])
+            )
+            spread = unit_spread(bounds.standard) * (bounds.magnitude + abs(actual))
+            kinked = kinked & namespace(x).isfinite(bounds.expected)
+            arrays = [x, spread, actual, bounds.expected, *(side[k] for side in sides)]
+            columns.append(np.array([widen(on_host(array[kinked])) for array in arrays]))
+            subjects += [self.call.results.name(k)] * bool(columns[-1].size)
+        if not subjects:
+            return []
+        x, spreads, *gradients = np.concatenate(columns, 1)
+        values, groups = np.unique(x, return_inverse=True)
+        actual, expected, *others = (np.bincount(groups, gradient) for gradient in gradients)
+        allowed = WORST * np.sqrt(np.bincount(groups, spreads**2))
+        tied = np.all(np.abs(np.array(others) - expected) <= allowed, 0)
+        wrong = np.flatnonzero(tied & (np.abs(actual - expected) > allowed))
+        return (
+            [tie_finding(subjects, values[wrong[:1]], actual[wrong[0]], f"{expected[wrong[0]]:.5g}")]
+            if wrong.size
+            else []
+        )

@@ -1,0 +1,321 @@
+"""Judges gradients against measurements of a forward that nothing differentiates."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from itertools import count
+
+import numpy as np
+
+from ...errors import tolerated
+from ...numerics.arrays import Array, Values, beside, dtype_of, namespace, on_host, sample, size_of, widened
+from ...numerics.compare import Comparison, Limits, compare, errors
+from ...numerics.differences import inward, step_sizes
+from ...numerics.limits import table_limits, unit_spread
+from ...numerics.tolerances import Standard, Tolerance, step_error
+from ...results.findings import Finding, value_finding
+from ..judge import Judge, Rerun, Verdicts, first_limits
+from ..simulation import Expected, Simulator
+from .leeway import across_kinks, unexplained, with_overflowing_terms, with_saturation
+from .loss import Survey
+from .probes import Measurements, Plan, Probes
+from .ties import probed_tie_findings
+from .wide_backward import nudged
+
+_MEASUREMENTS, _FEWEST_PROBES, _MOST_PROBES = 256, 2, 24
+"""For the rule's averages, each part is cut into as many groups as give this many measurements in all."""
+_GROUP_ERROR, _LEAST_GROUP = 1 / 8, 32
+"""Groups that look for single faults are so small that their rounding does not hide an error of this share."""
+_WORK, _DEVICE_WORK, _CALL_WORK = 2**29, 2**31, 2**15
+"""Elements that those groups' runs may read and write for one input, and what a call costs by itself."""
+_SUSPECT, _SUSPECTS, _BRANCHES = 3, 2, 6
+"""From how many usual errors a group is looked into, how many are in each part, and into how many it is cut."""
+_MESSAGE_PROBES, _MESSAGE_ELEMENTS = 512, 2**14
+_SHORTER, _OFF_TIES = 61, 16
+"""Than the usual step: one that shows jumps and poles, and a move that leaves a tie behind."""
+
+
+class _MeasuredJudge(Judge):
+    """The rule, on one set of measurements."""
+
+    truth: Measurements
+
+    def __init__(self, truth: Measurements, at: Callable[[Values], Verdicts], chosen: bool = False) -> None:
+        """Elements that were `chosen` for their errors say nothing of the average one."""
+        super().__init__(truth.survey.call, truth)
+        self.at, self._chosen, self._draws = at, chosen, count()  # type: ignore[method-assign]
+
+    def standard(self, k: int, storage: np.dtype) -> Standard:
+        return _real(self.call.standard(k, storage))
+
+    def exempt(self, k: int, actual: Array, bounds: Limits) -> Limits:
+        """A part that reaches an output which is not finite may have no finite gradient."""
+        probes, xp = self.truth.plans[k][0], namespace(actual)
+        if xp.isfinite(actual).all():
+            return bounds
+        tainted = (
+            probes.structure.sum_by_part(1.0 * ~namespace(probes.loss.base).isfinite(probes.loss.base)) > 0
+        )
+        return bounds.excusing(beside(tainted, actual) & ~xp.isfinite(actual))
+
+    def simulate(self, k: int, count: int) -> None:
+        super().simulate(k, count)
+        if self._chosen:
+            self.limits = {j: replace(bounds, aggregate=math.inf) for j, bounds in self.limits.items()}
+
+    def leeway(self, k: int, actual: Array, last: bool) -> None:
+        (probes, plan), bounds = self.truth.plans[k], self.limits[k]
+        if last:
+
+            def size_at(scale: float) -> Array:
+                return self._measured(k, lambda x: widened(x) * scale).terms
+
+            self.limits[k] = with_saturation(actual, with_overflowing_terms(actual, bounds), size_at)
+            return
+
+        def nearby(_: Array) -> list[Array]:
+            sizes = _OFF_TIES * step_sizes(probes.x, probes.ray.step, probes.ray.typical)
+            move = inward(probes.x, sizes, self.call.rng(f"kinks {next(self._draws)}"), least=0.1)
+            return [self._measured(k, lambda x: nudged(x, side * move)).values for side in (1, -1)]  # noqa: B023
+
+        if unexplained(actual, bounds).any():
+            bounds = _at_jumps(bounds, self.expected[k], probes.measure(probes.loss, plan, 1 / _SHORTER))
+            self.limits[k] = (
+                across_kinks(actual, bounds, nearby, patience=8)[0] if _has_ties(probes.x) else bounds
+            )
+
+    def _measured(self, k: int, change: Callable[[Array], Array]) -> Expected:
+        probes, plan = self.truth.plans[k]
+        with tolerated():
+            args = [
+                change(x) if j == self.call.cotangents + probes.k else x for j, x in enumerate(self.call.args)
+            ]
+            return probes.measure(self.truth.loss_at(args), plan)
+        return self.expected[k]
+
+    def finding(self, k: int, actual: Array, result: Comparison, complaint: str = "") -> Finding:
+        """In terms of the gradient's own elements, if they were measured singly."""
+        (probes, plan), bounds, subject = self.truth.plans[k], self.limits[k], self.call.results.name(k)
+        if plan.size > 1:
+            complaint = (
+                complaint or "disagrees with the forward's differences, for some elements moved together"
+            )
+            return Finding("values", subject, complaint, tolerance_used=max(result.used, 1.001))
+        gradient, positions = (
+            on_host(probes.structure.unrows(probes.rows(probes.gradient))),
+            _positions(probes, plan),
+        )
+
+        def spread_out(measured: Array, rest: np.ndarray) -> np.ndarray:
+            full = np.array(rest, order="C")
+            full.reshape(-1)[positions] = on_host(measured)
+            return full
+
+        gradient = spread_out(actual, gradient)
+        arrays = {name: getattr(bounds, name) for name in ("expected", "magnitude", "low", "high")}
+        full = replace(
+            bounds,
+            **{
+                name: spread_out(x, np.abs(gradient) + 1 if name == "magnitude" else gradient)
+                for name, x in arrays.items()
+                if x is not None
+            },
+        )
+        judged = np.unique(positions)
+        if probes.x.ndim > len(self.call.results.shapes[k]):
+            subject += " (real and imaginary parts on a last axis)"
+        result = result._replace(wrong=compare(gradient, full).wrong)
+        return value_finding(
+            subject, gradient, full, result, complaint, None if judged.size == gradient.size else judged
+        )
+
+
+class ProbingJudge:
+    """Groups cover every element, and give the averages. Smaller ones lead to the elements to measure singly."""
+
+    def __init__(
+        self, survey: Survey, forward: Simulator, at: Callable[[Values], Verdicts], hints: Mapping[int, int]
+    ) -> None:
+        """`hints` has the flat position of an element that is already suspected, for some gradients."""
+        self.survey, self.call, self.forward, self.at, self.hints = survey, survey.call, forward, at, hints
+        self._accepted: Values = ()
+        self._judge: _MeasuredJudge
+
+    @property
+    def limits(self) -> dict[int, Limits]:
+        return self._judge.limits
+
+    def findings(self, results: Values) -> list[Finding]:
+        if self._accepted and all(map(self._is_close, results, self._accepted)):
+            return []
+        survey = self.survey
+        inputs = {
+            j: Probes(survey.loss, k, survey.rays[k], self.call, results[j])
+            for j, k in enumerate(survey.wrt)
+            if k in survey.rays and results[j] is not None
+        }
+        judge = self._judging({j: (probes, _broad_plan(probes)) for j, probes in inputs.items()})
+        found = {finding.subject: finding for finding in judge.findings(results)}
+        plans = {j: self._singles(judge, j, self.call.results.name(j) in found) for j in inputs}
+        singles = self._judging({j: (inputs[j], plan) for j, plan in plans.items() if plan}, chosen=True)
+        named = {finding.subject: finding for finding in singles.findings(results)}
+        for j in singles.limits:
+            if (subject := self.call.results.name(j)) in found and subject not in named:
+                found[subject] = self._with_elements(found[subject], singles, j, results)
+        if not self._accepted:
+            self._accepted, self._judge = results, judge
+        return list((found | named).values()) or self._tie_findings([judge, singles], inputs)
+
+    def later(self, args: Values, results: Values) -> list[Finding]:
+        return self._judge.later(args, results)
+
+    def redrawn(self, cold: Values, rerun: Rerun) -> list[Finding]:
+        found = self._judge.redrawn(cold, rerun)
+        for j in self._judge.limits:
+            if (
+                found
+                and found[0].index is None
+                and found[0].subject == self.call.results.name(j)
+                and (plan := self._singles(self._judge, j, True))
+            ):
+                singles = self._judging({j: (self._judge.truth.plans[j][0], plan)}, chosen=True)
+                singles.findings(cold)
+                return [self._with_elements(found[0], singles, j, cold)]
+        return found
+
+    def conclude(self) -> list[Finding]:
+        return self._judge.conclude()
+
+    def _judging(self, plans: Mapping[int, tuple[Probes, Plan]], chosen: bool = False) -> _MeasuredJudge:
+        return _MeasuredJudge(Measurements(self.survey, self.forward, plans), self.at, chosen)
+
+    def _is_close(self, new: Array, old: Array) -> bool:
+        if new is None or old is None or not size_of(old):
+            return new is old or old is not None
+        return (
+            compare(
+                new, table_limits(old, replace(self.call.standard(0, dtype_of(old)), tolerance=Tolerance()))
+            ).used
+            <= 0.5
+        )
+
+    @staticmethod
+    def _with_elements(finding: Finding, singles: _MeasuredJudge, j: int, results: Values) -> Finding:
+        actual = singles.truth.comparable(results)[j]
+        shown = singles.finding(j, actual, Comparison(0, aggregate=finding.tolerance_used), finding.complaint)
+        return replace(shown, hazard=finding.hazard)
+
+    def _singles(self, judge: _MeasuredJudge, j: int, failed: bool) -> Plan | None:
+        """The elements that deserve a measurement of their own. After a failure, there are always some."""
+        (probes, plan), standard = judge.truth.plans[j], judge.limits[j].standard
+        parts, width = probes.order.shape
+        if plan.size == 1:
+            return None
+        if failed and width <= _MESSAGE_PROBES and parts * width <= _MESSAGE_ELEMENTS:
+            return probes.covering(1)
+        scores = _scores(probes, plan, judge.expected[j], standard)
+        if not failed and (size := self._group_size(j, probes, standard)) < plan.size:
+            scores = _scores(probes, plan := probes.covering(size), None, standard)
+        starts = [np.linspace(0, width - 1, _MOST_PROBES).astype(int)[:, None]] * failed
+        if j in self.hints:
+            starts.append(np.argwhere(_positions(probes, None) == self.hints[j])[:1, 1:])
+        usual = _SUSPECT * max(1, float(np.median(scores)))
+        for rank in np.argsort(-scores, 0)[: _SUSPECTS if failed or scores.max() > usual else 0]:
+            starts.append(_narrowed(probes, Plan(plan.starts[rank].T, plan.size), standard).starts)
+        columns = [np.broadcast_to(rows, (len(rows), parts)) for rows in starts]
+        return Plan(np.minimum(np.concatenate(columns), width - 1), 1) if columns else None
+
+    def _group_size(self, j: int, probes: Probes, standard: Standard) -> int:
+        wanted = max(_LEAST_GROUP, int(_GROUP_ERROR / step_error(standard.precision)))
+        work = _WORK if namespace(probes.x) is np else _DEVICE_WORK
+        most = max(_MOST_PROBES, work // (size_of(probes.x) + len(probes.loss.base) + _CALL_WORK))
+        size = max(wanted, math.ceil(probes.order.shape[1] / most))
+        if size > wanted:
+            self.call.record.note(
+                f"To bound the work, {self.call.results.name(j)} was probed in groups of {size:,}: "
+                "a small error in a single element could hide in one."
+            )
+        return size
+
+    def _tie_findings(self, judges: list[_MeasuredJudge], inputs: Mapping[int, Probes]) -> list[Finding]:
+        values = [np.zeros(0)]
+        for judge in judges:
+            for j, (probes, plan) in judge.truth.plans.items():
+                if plan.size == 1 and (bounds := judge.limits[j]).low is not None:
+                    values.append(
+                        sample(probes.x, _positions(probes, plan)[on_host(bounds.low < bounds.high)])
+                    )
+        tied = np.unique(np.concatenate(values))
+        if not np.isfinite(tied).any():
+            return []
+        gradients = [p.structure.unrows(p.rows(p.gradient)) for p in inputs.values()]
+        # No element's own spread is known, so each has its size and that of a usual measurement.
+        usual = {j: float(np.median(sample(b.magnitude))) for j, b in judges[0].limits.items()}
+        spreads = [
+            unit_spread(judges[0].limits[j].standard) * (abs(g) + usual[j])
+            for j, g in zip(inputs, gradients, strict=True)
+        ]
+        subjects = [self.call.results.name(j) for j in inputs]
+        return probed_tie_findings(
+            list(inputs.values()), subjects, gradients, spreads, tied[np.isfinite(tied)]
+        )
+
+
+def _real(standard: Standard) -> Standard:
+    return (
+        replace(standard, storage=np.empty(0, standard.storage).real.dtype)
+        if standard.storage.kind == "c"
+        else standard
+    )
+
+
+def _broad_plan(probes: Probes) -> Plan:
+    parts, width = probes.order.shape
+    return probes.covering(
+        math.ceil(width / np.clip(_MEASUREMENTS // parts, _FEWEST_PROBES, _MOST_PROBES))
+        if width > _BRANCHES
+        else 1
+    )
+
+
+def _scores(probes: Probes, plan: Plan, measured: Expected | None, standard: Standard) -> np.ndarray:
+    """Each group's error in its least spreads. One with a kink in it may hide a fault, so it is a suspect too."""
+    measured = measured or probes.measure(probes.loss, plan)
+    own = namespace(probes.x).nan_to_num(probes.project(probes.gradient, plan, power=2) ** 0.5, posinf=0)
+    bounds = first_limits(measured._replace(terms=measured.terms + own), standard)
+    scores = on_host(
+        abs(errors(probes.project(probes.gradient, plan), bounds)) / bounds.magnitude
+    ) / unit_spread(standard)
+    return scores if bounds.low is None else scores + 2 * _SUSPECT * on_host(bounds.low < bounds.high)
+
+
+def _narrowed(probes: Probes, plan: Plan, standard: Standard) -> Plan:
+    """From one group of each part to the few elements in it that are most likely to be wrong."""
+    while plan.size > _BRANCHES:
+        size = math.ceil(plan.size / _BRANCHES)
+        branches = Plan(plan.starts + size * np.arange(_BRANCHES)[:, None], size)
+        plan = Plan(plan.starts + size * _scores(probes, branches, None, standard).argmax(0), size)
+    return Plan(plan.starts + np.arange(plan.size)[:, None], 1)
+
+
+def _positions(probes: Probes, plan: Plan | None) -> np.ndarray:
+    """The flat position in the input of each single measurement; for None, of each part's elements in order."""
+    rows = probes.structure.rows(np.arange(size_of(probes.x)).reshape(probes.x.shape))
+    ordered = np.take_along_axis(rows, on_host(probes.order), 1)
+    return ordered if plan is None else ordered[np.arange(len(ordered)), plan.starts]
+
+
+def _has_ties(x: Array) -> bool:
+    values = sample(x)
+    return np.unique(values).size < values.size
+
+
+def _at_jumps(bounds: Limits, usual: Expected, shorter: Expected) -> Limits:
+    """Nothing is required where a shorter step is steeper: at a jump or a pole. Elsewhere it shows the step's error."""
+    xp, change = namespace(usual.values), abs(shorter.values - usual.values)
+    changed = change > 2 * shorter.noise
+    steeper = shorter.terms > 1.25 * usual.terms + 2 * shorter.noise
+    # At the edge of the domain a slope may converge too slowly for any step, as that of x ** 1.1 does.
+    slow = changed & (change > usual.terms / 64) & (shorter.terms > usual.terms / 4)
+    ends = [xp.where(changed, shorter.values + side * change / 16, usual.values) for side in (-1, 1)]
+    return bounds.allowing(*ends).excusing(steeper | slow) if (changed | steeper).any() else bounds

@@ -1,0 +1,51 @@
+"""The calls that every check makes: the first, and then one hazard after another."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ...calls.call import Call
+from ...calls.stage import Stage
+from ...errors import UsageError
+from ...results.findings import Fault, Finding, raised
+from ..judge import Verdicts
+from ..precision import with_precision_advice
+from . import changed, layouts, repeat, stream
+from .baseline import Baseline
+
+_HAZARDS = (repeat, changed, layouts, stream)
+"""Each has `findings(baseline)`."""
+
+
+@np.errstate(all="ignore")
+def run_trials(call: Call, make_judge: Callable[[Call], Verdicts]) -> list[Finding]:
+    """The findings of the first call that has any."""
+    judge, stage = make_judge(call), Stage(call, call.layouts)
+    try:
+        cold = stage.run(call.args)
+    except Fault as fault:
+        return [fault.finding]
+    except Exception as error:
+        if not call.generated or isinstance(error, UsageError):
+            raise
+        return [raised(error)]
+    _note_what_is_unwatched(call)
+    baseline = Baseline(call, judge, stage, cold)
+    found = judge.findings(cold) or next(filter(None, (hazard.findings(baseline) for hazard in _HAZARDS)), [])
+    if not found:
+        return judge.conclude()
+    del judge, baseline
+
+    def judged(other: Call) -> list[Finding]:
+        lenient = Baseline(other, make_judge(other), stage, cold)
+        return lenient.judge.findings(cold) or changed.findings(lenient)
+
+    return with_precision_advice(call, found, cold, judged)
+
+
+def _note_what_is_unwatched(call: Call) -> None:
+    framework = call.kernel.framework
+    if not framework.has_views:
+        call.record.note(f"Not checked: fences, layouts and streams, which {framework.name} hides.")
+    elif framework.unfenced and call.contract.fenced:
+        call.record.note(f"Not fenced: {framework.unfenced}.")

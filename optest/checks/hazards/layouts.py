@@ -1,0 +1,65 @@
+"""The same values in other layouts, which shows ignored strides and misaligned loads."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from ...calls.stage import Stage
+from ...inputs.layouts import LAYOUTS, Layout, broadcast, differs_from_dense
+from ...numerics.arrays import Array, beside, repeated, sample, size_of
+from ...results.findings import Finding
+from .baseline import Baseline, Refused, Trial, identical
+
+_ALONE = 8
+"""How many arguments get a call in which they alone are transposed."""
+_REMEDY = "Use the strides or raise an error; or declare Contract(contiguous=True)."
+
+
+def findings(baseline: Baseline) -> list[Finding]:
+    if baseline.call.contract.contiguous or not baseline.call.kernel.framework.has_views:
+        return []
+    return next(filter(None, _attempts(baseline)), [])
+
+
+def _attempts(baseline: Baseline) -> Iterator[list[Finding] | None]:
+    call = baseline.call
+    shapes = {k: tuple(arg.shape) for k, arg in enumerate(call.args) if arg is not None}
+    for name, lay_out in LAYOUTS.items():
+        layouts = {k: x for k, shape in shapes.items() if differs_from_dense(x := lay_out(shape), shape)}
+        found = _in_layout(baseline, name, layouts) if layouts else []
+        yield found
+        # A refusal may concern one argument only. And arrays that are all transposed alike can pass.
+        if len(layouts) > 1 and (found is None or name == "transposed"):
+            yield from (_in_layout(baseline, name, {k: layouts[k]}) for k in list(layouts)[:_ALONE])
+    if any(arg is not None and size_of(arg) > 1 for arg in call.args[: call.cotangents]):
+        yield _unless_refused(baseline, "a stride-0 cotangent", lambda: _stride_zero(baseline))
+
+
+def _in_layout(baseline: Baseline, name: str, layouts: dict[int, Layout]) -> list[Finding] | None:
+    call = baseline.call
+    stage = Stage(call, [layouts.get(k) for k in range(len(call.args))])
+    which = f"{', '.join(call.names[k] for k in layouts)} {name}"
+    return _unless_refused(baseline, which, lambda: baseline.same_answer(stage.run(call.args)))
+
+
+def _unless_refused(baseline: Baseline, which: str, run: Callable[[], list[Finding]]) -> list[Finding] | None:
+    try:
+        return baseline.attempt(Trial("layout", f"with {which}", _REMEDY), run, may_refuse=True)
+    except Refused as refusal:
+        baseline.call.record.note(f"The kernel refused {which} ({refusal}).")
+        return None
+
+
+def _stride_zero(baseline: Baseline) -> list[Finding]:
+    """The cotangent that the gradient of a sum sends back: one value, repeated by its strides."""
+    call, count = baseline.call, baseline.call.cotangents
+    args = [*map(_constant, call.args[:count]), *call.args[count:]]
+    layouts = [broadcast(x.shape) if k < count and x is not None else None for k, x in enumerate(args)]
+    found = Stage(call, layouts).run(args)
+    return [] if identical(found, Stage(call).run(args)) else baseline.judge.later(args, found)
+
+
+def _constant(cotangent: Array) -> Array:
+    if cotangent is None or not size_of(cotangent):
+        return cotangent
+    return repeated(beside(sample(cotangent, np.zeros(1, int)), cotangent), cotangent.shape)

@@ -1,0 +1,50 @@
+"""Says which declared precision, if any, would make a failing kernel pass."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+from ..calls.call import Call
+from ..numerics.arrays import Values, dtype_of
+from ..numerics.dtypes import FLOAT16
+from ..numerics.limits import WORST
+from ..numerics.tolerances import step_error
+from ..results.findings import Finding, Unfair
+
+
+def with_precision_advice(
+    call: Call, findings: list[Finding], results: Values, judged: Callable[[Call], list[Finding]]
+) -> list[Finding]:
+    """`judged` gives the findings for the same `results` under another contract."""
+    names = [call.results.name(k) for k in range(len(results))]
+    if call.tolerance.given() or not all(_may_be_rounding(finding, names) for finding in findings):
+        return findings
+    failing = [names.index(finding.subject) for finding in findings]
+    own = min(step_error(call.standard(k, dtype_of(results[k])).precision) for k in failing)
+    half = "float16" if FLOAT16 in call.float_dtypes() else "tf32"
+    for precision in ("float32", half, "bfloat16"):
+        gain = step_error(precision) / own
+        if gain <= 1 or max(finding.tolerance_used for finding in findings) > WORST * gain:
+            continue
+        earlier = call.contract.precision if isinstance(call.contract.precision, Mapping) else {}
+        for_all = isinstance(call.contract.precision, str) or len(failing) == len(results)
+        contract = replace(
+            call.contract,
+            precision=precision if for_all else {**earlier, **dict.fromkeys(failing, precision)},
+        )
+        with suppress(Unfair):
+            if not judged(replace(call, contract=contract)):
+                keys = [
+                    names[k].rpartition(" of ")[2].partition("[")[0] if call.cotangents else k
+                    for k in failing
+                ]
+                written = precision if for_all else dict.fromkeys(keys, precision)
+                remedy = f"If it computes in {precision} on purpose, declare Contract(precision={written!r})."
+                return [replace(findings[0], remedy=remedy), *findings[1:]]
+    return findings
+
+
+def _may_be_rounding(finding: Finding, names: list[str]) -> bool:
+    return (
+        finding.index is not None and finding.hazard in ("first call", "redraws") and finding.subject in names
+    )

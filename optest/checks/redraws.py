@@ -1,0 +1,139 @@
+"""Runs kernel and reference again at slightly other values. Rounding errors are redrawn, and faults last."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from ..inputs.changes import redrawn
+from ..numerics.arrays import Values, beside, norm, sample
+from ..numerics.compare import Comparison, errors, find_worst
+from ..numerics.dtypes import is_inexact, widen
+from ..numerics.lasting import LASTING_ALONE, lasting_limit, least_errors, shared_error
+from ..numerics.limits import WORST, unit_spread
+from ..numerics.tolerances import step_error
+from ..results.findings import Finding, Unfair
+from ..results.records import show_progress
+
+if TYPE_CHECKING:
+    from .judge import Judge, Rerun
+
+_SURE = {2: (0.8, np.inf), 4: (0.8, np.inf), 8: (0.9, 2), 16: (0.95, 1.4), 32: (1, 1.15), 64: (1, 1)}
+"""By the number of draws: the shares of the limit below which a result passes, and above which it fails."""
+_FEW_ELEMENTS = 64
+"""With fewer, two draws can cancel a fault by chance."""
+_CONTROLS = 8
+"""Pairs of simulated runs that show how much of honest rounding lasts. Each guesses other roundings."""
+_HOPELESS = 4
+
+
+class _Watched(NamedTuple):
+    """Some elements of one result, with a row for each draw."""
+
+    positions: np.ndarray
+    errors: list[np.ndarray]
+    expected: list[np.ndarray]
+
+
+def redrawn_findings(judge: "Judge", cold: Values, rerun: "Rerun") -> list[Finding]:
+    call, arrays = judge.call, judge.truth.comparable(cold)
+    floats = [k for k, bounds in judge.limits.items() if is_inexact(bounds.standard.storage)]
+    watched = {k: _watch(judge, k, arrays[k]) for k in ([] if call.tolerance.given() else floats)}
+    watched = {k: elements for k, elements in watched.items() if elements.positions.size}
+    draws, stuck = [0], dict[int, float]()
+    for number in range(1, max(_SURE)):
+        show_progress("redrawing the inputs", number, max(_SURE))
+        args = _draw(judge, number)
+        if all(new is old for new, old in zip(args, call.args, strict=True)):
+            return []
+        try:
+            expected = judge.expected_at(args)
+        except Unfair:
+            return []
+        results = rerun(args)
+        if number == 1 and (stale := judge.later(args, results, expected)):
+            return stale
+        again = judge.truth.comparable(results)
+        if any(
+            again[k].shape != arrays[k].shape or expected[k].values.shape != arrays[k].shape for k in watched
+        ):
+            return []  # The shapes follow the values.
+        for k, elements in watched.items():
+            found, values = judge.errors_at(k, elements.positions, again[k], expected[k])
+            elements.errors.append(found)
+            elements.expected.append(values)
+        del args, results, again, expected
+        draws.append(number)
+        passes, fails = _SURE.get(len(draws), (-1, np.inf))
+        for k in list(watched) if passes > 0 else ():
+            used = _used(judge, k, watched[k], stuck.get(k, 0))
+            if used > passes and len(draws) > 2:
+                judge.refine_fully(k)
+                used = _used(judge, k, watched[k], stuck.get(k, 0))
+            if passes < used < _HOPELESS and len(draws) > 4 and k not in stuck:
+                stuck[k] = _stuck(judge, k, watched[k], draws)
+                used = _used(judge, k, watched[k], stuck[k])
+            if used > fails:
+                return [_finding(judge, k, arrays[k], watched[k], used)]
+            if used <= passes and (len(draws) > 2 or watched[k].positions.size >= _FEW_ELEMENTS):
+                judge.used = max(judge.used, used)
+                del watched[k]
+        if not watched:
+            break
+    return []
+
+
+def _draw(judge: "Judge", number: int) -> Values:
+    call, rng = judge.call, judge.call.rng(f"redraw {number}")
+    unit = max((step_error(bounds.standard.precision) for bounds in judge.limits.values()), default=0)
+    # Apart, so that moving a cotangent does not stand in for moving the inputs.
+    parts = call.args[: call.cotangents], call.args[call.cotangents :]
+    return [x for part in parts for x in redrawn(part, unit, rng, within_range=call.generated)]
+
+
+def _watch(judge: "Judge", k: int, actual: np.ndarray) -> _Watched:
+    bounds, positions = judge.limits[k], judge.counted(k)
+    if judge.positions(k).size < np.prod(actual.shape) and judge.worst(k) * WORST > LASTING_ALONE:
+        positions = np.union1d(positions, [find_worst(beside(actual, bounds.expected), bounds).position])
+    sampled = bounds.at(positions)
+    return _Watched(positions, [errors(widen(sample(actual, positions)), sampled)], [sampled.expected])
+
+
+def _spreads(judge: "Judge", k: int, elements: _Watched) -> np.ndarray:
+    bounds = judge.limits[k]
+    return sample(bounds.magnitude, elements.positions).astype(float) * unit_spread(bounds.standard)
+
+
+def _used(judge: "Judge", k: int, elements: _Watched, stuck: float) -> float:
+    found = np.array(elements.errors) / _spreads(judge, k, elements)
+    return max(shared_error(found) / lasting_limit(stuck), float(least_errors(found).max()) / LASTING_ALONE)
+
+
+def _stuck(judge: "Judge", k: int, elements: _Watched, draws: Sequence[int]) -> float:
+    """A value that hardly follows the inputs, as 1 + x does for small x, keeps its rounding error honestly."""
+    precision, squares = judge.limits[k].standard.precision, []
+    for control in range(_CONTROLS):
+        rounding, pair = replace(judge.rounding(precision, -1 - control), by_value=True), []
+        for row in (1 + control % 7, 1 + (control + 1) % 7):
+            with suppress(TypeError):  # The run was refused.
+                results = judge.run(_draw(judge, draws[row]), precision, rounding)
+                pair.append(widen(sample(results[k], elements.positions)) - elements.expected[row])  # type: ignore[index]
+        if len(pair) == 2:
+            squares.append(shared_error(np.array(pair) / _spreads(judge, k, elements)) ** 2)
+        if judge.is_large and control:
+            break
+    return float(np.sqrt(np.mean(squares))) if squares else 0.0
+
+
+def _finding(judge: "Judge", k: int, actual: np.ndarray, elements: _Watched, used: float) -> Finding:
+    lasting = np.nan_to_num(np.median(np.array(elements.errors).real, 0), posinf=0, neginf=0)
+    size = norm(lasting) / (norm(np.nan_to_num(elements.expected[0])) or 1)
+    complaint = (
+        f"has an error of {size:.2g} of its size that comes back when the inputs move, as rounding would not"
+    )
+    result = Comparison(elements.positions.size, aggregate=used)
+    return replace(
+        judge.finding(k, beside(actual, judge.limits[k].expected), result, complaint), hazard="redraws"
+    )

@@ -1,0 +1,90 @@
+"""The true function: exactly, and with simulated rounding."""
+
+from dataclasses import replace
+from typing import NamedTuple, Protocol
+
+from ..calls.call import Call
+from ..calls.routine import Routine
+from ..errors import tolerated
+from ..inputs.changes import is_whole
+from ..numerics.arrays import Array, Values, dtype_of, size_of
+from ..numerics.dtypes import FLOAT8, FLOAT16, FLOAT32, is_inexact, limits, unit_roundoff
+from ..numerics.rounding import Origin, Rounding, Run
+from ..numerics.tolerances import TOLERANCES, step_error
+
+LARGE = 2**18
+"""Elements, from which a run's time goes on arithmetic and not on calls."""
+
+
+class Expected(NamedTuple):
+    """One result. The others are of its shape, and only measured gradients have them."""
+
+    values: Array
+    low: Array = None
+    high: Array = None
+    terms: Array = None
+    """The norm of the terms that each value is the sum of."""
+    noise: Array = None
+
+
+class Truth(Protocol):
+    """What a judge holds a kernel's results against."""
+
+    def exact(self, args: Values) -> list[Expected]: ...
+
+    def simulated(self, args: Values, precision: str, rounding: Rounding, narrow: bool) -> Values | None:
+        """None if the function refuses such a run. With `narrow` it runs in float32."""
+
+    def comparable(self, results: Values) -> Values:
+        """The kernel's results in the form of the expected ones."""
+
+
+def rounding_for(precision: str, seed: int) -> Rounding:
+    step = float(limits(FLOAT16).smallest_subnormal) / 2 if precision == "float16" else 0.0
+    return Rounding(step_error(precision), seed, step)
+
+
+class Simulator:
+    """A `Truth` that is one wide function's results."""
+
+    def __init__(self, call: Call, wide: Routine, traced: bool = True) -> None:
+        """`call` has the arguments that `wide` takes, as the kernel got them."""
+        self.call, self.wide, self._traced, self._noted = call, wide, traced, not traced
+        self._narrow = replace(wide, precision=FLOAT32)
+        self._origins: dict[str, list[Origin]] = {}
+
+    def exact(self, args: Values) -> list[Expected]:
+        return [Expected(values) for values in self.wide(args)]
+
+    def comparable(self, results: Values) -> Values:
+        return results
+
+    def simulated(
+        self, args: Values, precision: str, rounding: Rounding, narrow: bool, tape: list[Array] | None = None
+    ) -> Values | None:
+        if precision not in self._origins:
+            self._origins[precision] = self._origins_in(precision)
+        routine, origins = self._narrow if narrow else self.wide, self._origins[precision]
+        for traced in (True, False)[not self._traced : 2 - (narrow and self._traced)]:
+            with tolerated():
+                results, seen = routine.simulate(args, origins, Run(rounding, tape), traced)
+                if not seen and not self._noted and any(y is not None and size_of(y) for y in results):
+                    self.call.record.note(
+                        "The steps of the true function could not be traced, so only its inputs and outputs were rounded."
+                    )
+                self._traced, self._noted = traced, self._noted or seen
+                return results
+        return None
+
+    def _origins_in(self, precision: str) -> list[Origin]:
+        call, unit = self.call, TOLERANCES[precision].unit_roundoff
+        # Beside inputs of this precision, a finer one is taken to be kept so on purpose.
+        mixed = not call.contract.precision and any(unit_roundoff(d) == unit for d in call.float_dtypes())
+
+        def origin(arg: Array) -> Origin:
+            dtype = FLOAT32 if arg is None else dtype_of(arg)
+            if arg is None or not is_inexact(dtype) or (mixed and unit_roundoff(dtype) < unit):
+                return Origin.FINE
+            return Origin.WHOLE if dtype not in FLOAT8 and is_whole(arg) else Origin.INPUT
+
+        return list(map(origin, call.args))

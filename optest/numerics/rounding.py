@@ -1,0 +1,238 @@
+"""Simulated rounding: what each kind of step of a reference does to its result. Every tracer uses it."""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from .arrays import PERIOD, Array, beside, blockwise, cast, dtype_of, is_mutable, namespace, repeated, size_of
+from .dtypes import FLOAT32, FLOAT64, unit_roundoff
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Steps go by the names that NumPy, torch's ATen and JAX's primitives give them. Any other is arithmetic.
+VIEWS = _names("getitem reshape transpose T mT swapaxes moveaxis squeeze expand_dims ravel broadcast_in_dim")
+MOVES = VIEWS | _names("""
+    setitem copy copy_p clone to_copy astype convert_element_type asarray asanyarray array ascontiguousarray
+    contiguous view unsafe_view flatten broadcast_to broadcast_arrays atleast_1d atleast_2d real imag conj
+    conjugate complex cat concatenate stack hstack vstack dstack split array_split unstack split_with_sizes
+    index unsafe_index index_select index_copy index_fill index_put gather take take_along_axis put_along_axis
+    scatter slice dynamic_slice dynamic_update_slice slice_scatter select_scatter select_backward
+    slice_backward diagonal_backward embedding where select select_n masked_fill masked_select masked_scatter
+    flip rev roll pad constant_pad_nd repeat tile repeat_interleave tril triu diag diagonal diag_embed im2col
+    sliding_window_view as_strided neg negative pos positive abs absolute fabs copysign nan_to_num relu
+    stop_gradient lift_fresh_copy fill zero scalar_tensor arange iota eye tri zeros ones empty full
+    zeros_like ones_like empty_like full_like empty_strided new_zeros new_ones new_empty new_full
+    new_empty_strided nll_loss_backward""")
+CHOICES = _names("""
+    eq ne lt le gt ge equal not_equal less less_equal greater greater_equal eq_to lt_to le_to sign sgn heaviside
+    max min amax amin aminmax reduce_max reduce_min maximum minimum fmax fmin cummax cummin argmax argmin
+    clip clamp clamp_min clamp_max hardtanh threshold hardtanh_backward threshold_backward
+    sort argsort topk top_k partition argpartition kthvalue mode searchsorted bucketize
+    max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d reduce_window_max
+    floor ceil round rint around trunc""")
+"""They round nothing, and an input that reaches them directly is exact: the kernel sees the same ties."""
+_PERIODIC = _names("sin cos tan")
+"""An angle that the kernel is given is exact too, however large."""
+_ADDITIONS = _names("add sub subtract add_any")
+_KEEP_WHOLE = _ADDITIONS | _names("rsub mul multiply")
+_SUMS = _names("""
+    sum nansum mean average reduce_sum var std var_mean norm linalg_vector_norm trace bincount
+    index_add scatter_add scatter-add scatter_reduce embedding_dense_backward nll_loss_forward""")
+_SCANS = _names("cumsum cumprod logcumsumexp cumlogsumexp prod reduce_prod")
+_PRODUCTS = _names("""
+    mm bmm mv addmm baddbmm addmv matmul dot vdot inner einsum tensordot dot_general
+    convolve correlate convolution convolution_backward conv_general_dilated""")
+
+_SINGLE = unit_roundoff(FLOAT32)
+_FINE_ROUNDINGS = 4
+"""Of float32, in each step towards an angle or a table, which a kernel may take with a fast `pow`."""
+_TERMS_PER_TRUNCATION, _MOST_TRUNCATIONS = 16, 4096
+"""A matrix unit adds this many products at once, and truncates the total. A longer sum is split up."""
+_HIDDEN_ROUNDINGS = 2
+"""For all the steps of a function that no tracer sees into: four, added in quadrature."""
+
+
+class Origin(IntEnum):
+    """Where a value comes from. A step's results have the greatest of its operands' origins."""
+
+    CONSTANT = 0
+    FINE = 1
+    """Integers, and inputs of a finer type than the rest. Like constants, they are worked on in float32."""
+    WHOLE = 2
+    """Float inputs that hold whole numbers, as masks and labels do. They are not moved."""
+    INPUT = 3
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """One simulated run."""
+
+    unit: float
+    """The largest relative movement of a step's result."""
+    seed: int
+    subnormal_step: float = 0.0
+    """The least movement of a value that is not zero, for a type whose range ends early."""
+    by_value: bool = False
+    """Movements follow from the values, as real ones do, so a value that stays put keeps its error."""
+    keeps_unit_range: bool = False
+    """No value passes 1, as a rounded probability or cosine cannot. It costs several passes a step."""
+    exact_choices: bool = True
+    """False where the expected values may come from other inputs than the kernel's: unrounded ones."""
+
+
+class Run:
+    """Applies a `Rounding` to the steps of one call, in order.
+
+    Calls for finite differences share a `tape`, which the first fills. In the others, each step's change from
+    the first call is rounded too, as the steps of a backward are.
+    """
+
+    def __init__(self, rounding: Rounding, tape: list[Array] | None = None) -> None:
+        self.rounding, self._random = rounding, random.Random(rounding.seed)
+        self._tape, self._earlier = tape, iter(list(tape)) if tape else None
+
+    def input(self, array: Array) -> Array:
+        """A copy, moved because a kernel may scale or regroup its inputs where the reference does not."""
+        copy = cast(array, dtype_of(array), copy=True)
+        return copy if self.rounding.by_value else self._moved(copy, self.rounding.unit)
+
+    def hidden(self, result: Array) -> Array:
+        """The result of a whole function that escaped its tracer."""
+        return self._moved(cast(result, dtype_of(result), copy=True), _HIDDEN_ROUNDINGS * self.rounding.unit)
+
+    def wants_exact(self, name: str) -> bool:
+        """Whether this step takes the inputs as they were before they moved."""
+        return self.rounding.exact_choices and (name in CHOICES or name in _PERIODIC)
+
+    def rounded(
+        self,
+        name: str,
+        origin: Origin,
+        operands: Sequence[Array],
+        results: Sequence[Array],
+        again: Callable[[Sequence[Array]], Sequence[Array]] | None = None,
+    ) -> Sequence[Array]:
+        """A step's float results, which may be overwritten. `again` repeats it on other float operands."""
+        if name in MOVES or name in CHOICES or not results:
+            return results
+        unit = self.rounding.unit
+        if origin < Origin.WHOLE:
+            unit = min(unit, _FINE_ROUNDINGS * _SINGLE)
+        elif (drift := _drift(name, operands, results)) > unit >= _SINGLE:
+            unit = drift
+            if again and not self.rounding.by_value:
+                # A total that cancels to nothing has drifted with its terms.
+                results = again([self._moved(cast(x, dtype_of(x), copy=True), drift) for x in operands])
+        least = self.rounding.subnormal_step if origin >= Origin.WHOLE else 0.0
+        rounded = []
+        for result in results:
+            exact = _exact_elements(name, origin, operands, result, unit)
+            if name == "log_softmax":
+                # Where no tracer opens it, it still holds the logarithm of a rounded total.
+                result = result + unit * self._noise(result)
+            moved = self._moved(
+                result if exact is None else cast(result, dtype_of(result), copy=True), unit, least
+            )
+            rounded.append(moved if exact is None else namespace(result).where(exact, result, moved))
+        return rounded
+
+    def _moved(self, values: Array, amount: float, least: float = 0.0) -> Array:
+        if self._tape is None and not (least or self.rounding.by_value or self.rounding.keeps_unit_range):
+            return _scaled(values, 1 + amount * self._pattern(values))
+        return blockwise(partial(self._moved_with_care, amount, least), values, self._base(values))
+
+    def _moved_with_care(self, amount: float, least: float, values: Array, base: Array) -> Array:
+        xp, rounding = namespace(values), self.rounding
+        if rounding.by_value:
+            phase = math.pi / amount * xp.log(abs(base) + 1e-37) + self._random.uniform(0, 2 * math.pi)
+            noise = xp.sin(phase) * math.sqrt(2 / 3)  # The mean square of uniform noise.
+        else:
+            noise = self._noise(values)
+        finite = xp.isfinite(base)
+        change = xp.where(finite, amount * noise * base, 0)
+        if least:
+            change = xp.where((abs(base) * amount < least) & (base != 0), least * noise, change)
+        if rounding.keeps_unit_range:
+            change = xp.where((abs(base) <= 1) & (abs(base + change) > 1), 0, change)
+        if self._tape is not None:
+            change = change + xp.where(finite, amount * self._noise(values) * (values - base), 0)
+        return cast(values + change, dtype_of(values))
+
+    def _base(self, values: Array) -> Array:
+        if self._earlier is not None:
+            earlier = next(self._earlier, values)
+            return earlier if earlier.shape == values.shape else values
+        if self._tape is not None:
+            self._tape.append(cast(values, dtype_of(values), copy=True))
+        return values
+
+    def _pattern(self, like: Array) -> Array:
+        return noise_pattern(like, self._random.randrange(PERIOD))
+
+    def _noise(self, like: Array) -> Array:
+        return repeated(self._pattern(like), like.shape)
+
+
+def _drift(name: str, operands: Sequence[Array], results: Sequence[Array]) -> float:
+    """How far a float32 accumulator may stray over a long reduction."""
+    if not operands or not (name in _SUMS or name in _SCANS or name in _PRODUCTS):
+        return 0.0
+    terms = max(map(size_of, operands)) / max(1, min(map(size_of, results)))
+    if name not in _SUMS:
+        lengths = {length for operand in operands for length in operand.shape}
+        terms = max(terms, 1, *(lengths - set(results[0].shape) or lengths))
+    truncations = min(terms / _TERMS_PER_TRUNCATION, _MOST_TRUNCATIONS) if name in _PRODUCTS else 0
+    return _SINGLE * max(2 * math.sqrt(terms), truncations)
+
+
+def _exact_elements(
+    name: str, origin: Origin, operands: Sequence[Array], result: Array, unit: float
+) -> Array:
+    """Flags for the elements that no kernel would round, or None."""
+    if origin < Origin.WHOLE or (origin is Origin.WHOLE and name in _KEEP_WHOLE):
+        # Sizes, positions and masks.
+        whole = result.real == namespace(result).round(result.real)
+        return whole if origin < Origin.WHOLE else whole & (abs(result) * unit <= 1)
+    if name in _ADDITIONS:
+        # Adding zero is how the gradients of slices are put together.
+        zeros = [flags for flags in (operand == 0 for operand in operands) if flags.any()]
+        return zeros[0] | zeros[-1] if zeros else None
+    return None
+
+
+def noise_pattern(like: Array, offset: int) -> Array:
+    """Values from -1 to 1 to repeat over `like`, on its device. Drawing new ones would take longer."""
+    dtype = FLOAT64 if like.itemsize >= 8 else FLOAT32
+    key = namespace(like).__name__, str(like.device), dtype
+    if key not in _POOLS:
+        _POOLS[key] = beside(_pool().astype(dtype), like)
+    return _POOLS[key][offset : offset + max(1, min(size_of(like), PERIOD))]
+
+
+_POOLS: dict[Any, Array] = {}
+
+
+@cache
+def _pool() -> np.ndarray:
+    return np.tile(np.random.default_rng(0).uniform(-1, 1, PERIOD), 2)
+
+
+def _scaled(values: Array, factors: Array) -> Array:
+    """In one pass and in place, where the array allows it."""
+    size, xp = size_of(values), namespace(values)
+    if size <= PERIOD or not is_mutable(values):
+        return cast(values * repeated(factors, values.shape), dtype_of(values))
+    flat = values.reshape(-1)
+    whole = flat[: size - size % PERIOD].reshape(-1, PERIOD)
+    xp.multiply(whole, factors, out=whole)
+    flat[size - size % PERIOD :] *= factors[: size % PERIOD]
+    return flat.reshape(values.shape)

@@ -1,0 +1,58 @@
+"""What each check did, as plain data, for whoever listens."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass
+class Record:
+    """One check of one operator in one dtype on one place. Functions return it when the check passes."""
+
+    operator: str
+    check: Literal["output", "grad", "double_grad", "fuzz", "close"]
+    place: str
+    dtype: str
+    library: str | None = None
+    status: Literal["passed", "failed", "skipped"] = "passed"
+    message: str = ""
+    """The failure, or the reason for the skip."""
+    tolerance_used: float = 0.0
+    """The largest error as a share of its limit: over 1 fails. It may be infinite."""
+    loosened: list[str] = field(default_factory=list)
+    """Each tolerance of the caller's that is wider than the default, and each contract field in force."""
+    notes: list[str] = field(default_factory=list)
+    """What the check could not cover, as sentences."""
+    cases: dict[str, int] = field(default_factory=dict)
+    """Generated cases by outcome: "passed", "uninformative" and "out of domain"."""
+    runs: int = 0
+    """Calls of the kernel and of its reference, forward and backward."""
+    error_map: list[list[float]] | None = None
+    """For a failure, error over limit across the first failing array, pooled to at most 48 by 96 cells."""
+    resolution: float | None = None
+    """For a pass, about the smallest relative error that would have failed, were it the same in every element
+    of a result. Of several results the bluntest counts, and of generated cases the sharpest."""
+
+    def count(self, tolerance_used: float, loosened: list[str], resolution: float | None = None) -> None:
+        self.tolerance_used = max(self.tolerance_used, tolerance_used)
+        if resolution is not None:
+            self.resolution = min(resolution, self.resolution or resolution)
+        self.loosened.extend(entry for entry in loosened if entry not in self.loosened)
+
+    def note(self, sentence: str) -> None:
+        if sentence not in self.notes:
+            self.notes.append(sentence)
+
+
+record_listeners: list[Callable[[Record], None]] = []
+progress_listeners: list[Callable[[str, int, int], None]] = []
+
+
+def publish(record: Record) -> None:
+    for listener in record_listeners:
+        listener(record)
+
+
+def show_progress(activity: str, done: int, total: int) -> None:
+    for listener in progress_listeners:
+        listener(activity, done, total)
