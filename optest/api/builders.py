@@ -142,14 +142,6 @@ class Functions(Subject):
         binding = Binding(arguments.inputs, arguments.attrs, *functions, specs=specs if reference else None)
         kernel = binding.routine(framework, device, record, contract)
         wide = [replace(kernel, precision=dtype) for dtype in (FLOAT64, FLOAT32)]
-        if (
-            self.reference == self.op
-            and reference
-            and reference.framework is framework
-            and record.check.endswith("grad")
-            and self.backward is None
-        ):
-            reference = None  # Its gradient would vouch for itself, so differences must.
         return self._call(
             arguments,
             kernel,

@@ -89,17 +89,28 @@ class Routine:
             return None
         return replace(self, function=function, stated=self.stated[1:], overwrites=False)
 
+    def custom_rules(self, args: Values, wrt: Sequence[int]) -> set[object]:
+        with self.active(args):
+            arrays = [self._handed(self._converted(x)) for x in args]
+            return self.framework.custom_rules(self._of(arrays, wrt, self.zeros), [arrays[k] for k in wrt])
+
+    def _of(
+        self, inputs: Sequence[Array], wrt: Sequence[int], new_array: NewArray
+    ) -> Callable[..., Sequence[Array]]:
+        """As a function of some of its inputs."""
+
+        def forward(*varied: Array) -> Sequence[Array]:
+            # Automatic differentiation lets no one write into a leaf.
+            given = {k: x * 1 if self.overwrites else x for k, x in zip(wrt, varied, strict=True)}
+            return self.function([given.get(k, x) for k, x in enumerate(inputs)], new_array)
+
+        return forward
+
     def _differentiated(self, outputs: int, wrt: Sequence[int], must_link: bool) -> Flat:
         def backward(arrays: Sequence[Array], new_array: NewArray) -> list[Array]:
             cotangents, inputs = arrays[:outputs], arrays[outputs:]
-
-            def forward(*varied: Array) -> Sequence[Array]:
-                # Automatic differentiation lets no one write into a leaf.
-                given = {k: x * 1 if self.overwrites else x for k, x in zip(wrt, varied, strict=True)}
-                return self.function([given.get(k, x) for k, x in enumerate(inputs)], new_array)
-
             leaves = [inputs[k] for k in wrt]
-            grads = self.framework.vjp(forward, leaves, cotangents)
+            grads = self.framework.vjp(self._of(inputs, wrt, new_array), leaves, cotangents)
             if must_link and all(grad is None for grad in grads):
                 raise NotDifferentiable
             return [

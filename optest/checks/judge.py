@@ -127,9 +127,11 @@ class Judge:
         self._bases[k], self._deviations[k] = values if base is None else base, []
         self.limits[k] = self.exempt(k, actual, first_limits(wanted, standard))
         self._stages[k] = self._refinements(k)
+        self._make_room(k)
 
     def judge_one(self, k: int, actual: Array) -> Finding | None:
-        self.simulate(k, _EARLY_RUNS[0])
+        # A pass may need no run at all, but its resolution is known only from some.
+        self.simulate(k, _EARLY_RUNS[0] if self.call.record.resolution is None else 0)
         while True:
             result = compare(actual, self.limits[k])
             self._latest[k] = actual, result
@@ -157,14 +159,16 @@ class Judge:
             pass
 
     def _refinements(self, k: int) -> Iterator[None]:
-        for last, counts in enumerate((_EARLY_RUNS[1:], _LATE_RUNS)):
+        for last, counts in enumerate((_EARLY_RUNS, _LATE_RUNS)):
             for count in counts:
-                actual, result = self._latest[k]
+                result = self._latest[k][1]
                 standard = self.limits[k].standard
                 hopeless = self._runs[standard.precision] >= 4 and result.wrong > max(
                     4, _HOPELESS * result.total
                 )
-                if not standard.tolerance.fixes_limits and not hopeless:
+                if not (
+                    standard.tolerance.fixes_limits or hopeless or self._runs[standard.precision] >= count
+                ):
                     self.simulate(k, count)
                     yield
             before = self.limits[k]
@@ -191,9 +195,12 @@ class Judge:
             del results
         self._runs[precision] = count
         for j in members:
-            self.limits[j] = with_room_for_few(
-                self.limits[j], self.limits[j].at(self.positions(j)), self._moves(j)
-            )
+            self._make_room(j)
+
+    def _make_room(self, k: int) -> None:
+        self.limits[k] = with_room_for_few(
+            self.limits[k], self.limits[k].at(self.positions(k)), self._moves(k)
+        )
 
     def rounding(self, precision: str, number: int) -> Rounding:
         return replace(
@@ -299,7 +306,9 @@ class Judge:
 
     def conclude(self) -> list[Finding]:
         resolutions = {
-            k: self._resolution(k) for k, b in self.limits.items() if is_inexact(b.standard.storage)
+            k: self._resolution(k)
+            for k, b in self.limits.items()
+            if is_inexact(b.standard.storage) and self._deviations[k]
         }
         finite = [value for value in resolutions.values() if value < np.inf]
         for k, bounds in self.limits.items():

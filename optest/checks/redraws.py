@@ -27,6 +27,8 @@ _FEW_ELEMENTS = 64
 _CONTROLS = 8
 """Pairs of simulated runs that show how much of honest rounding lasts. Each guesses other roundings."""
 _HOPELESS = 4
+_MOST_SHRINKAGE = 0.7
+"""That of a product of three inputs. A result that shrinks more has cancelled."""
 
 
 class _Watched(NamedTuple):
@@ -62,7 +64,9 @@ def redrawn_findings(judge: "Judge", cold: Values, rerun: "Rerun") -> list[Findi
             return []  # The shapes follow the values.
         for k, elements in watched.items():
             found, values = judge.errors_at(k, elements.positions, again[k], expected[k])
-            elements.errors.append(found)
+            # Smaller inputs give smaller results, and errors to match.
+            shrinkage = norm(np.nan_to_num(values, posinf=0, neginf=0)) / (norm(elements.expected[0]) or 1)
+            elements.errors.append(found / np.clip(shrinkage, _MOST_SHRINKAGE, 1))
             elements.expected.append(values)
         del args, results, again, expected
         draws.append(number)
@@ -86,11 +90,13 @@ def redrawn_findings(judge: "Judge", cold: Values, rerun: "Rerun") -> list[Findi
 
 
 def _draw(judge: "Judge", number: int) -> Values:
-    call, rng = judge.call, judge.call.rng(f"redraw {number}")
+    call = judge.call
     unit = max((step_error(bounds.standard.precision) for bounds in judge.limits.values()), default=0)
     # Apart, so that moving a cotangent does not stand in for moving the inputs.
     parts = call.args[: call.cotangents], call.args[call.cotangents :]
-    return [x for part in parts for x in redrawn(part, unit, rng, within_range=call.generated)]
+    return [
+        x for part in parts for x in redrawn(part, unit, number + call.seed % 64, within_range=call.generated)
+    ]
 
 
 def _watch(judge: "Judge", k: int, actual: np.ndarray) -> _Watched:
@@ -108,23 +114,27 @@ def _spreads(judge: "Judge", k: int, elements: _Watched) -> np.ndarray:
 
 def _used(judge: "Judge", k: int, elements: _Watched, stuck: float) -> float:
     found = np.array(elements.errors) / _spreads(judge, k, elements)
-    return max(shared_error(found) / lasting_limit(stuck), float(least_errors(found).max()) / LASTING_ALONE)
+    return max(
+        shared_error(found) / lasting_limit(found.shape[1], stuck),
+        float(least_errors(found).max()) / LASTING_ALONE,
+    )
 
 
 def _stuck(judge: "Judge", k: int, elements: _Watched, draws: Sequence[int]) -> float:
     """A value that hardly follows the inputs, as 1 + x does for small x, keeps its rounding error honestly."""
-    precision, squares = judge.limits[k].standard.precision, []
-    for control in range(_CONTROLS):
+    precision, most = judge.limits[k].standard.precision, 0.0
+    for control in range(_CONTROLS // 2 if judge.is_large else _CONTROLS):
         rounding, pair = replace(judge.rounding(precision, -1 - control), by_value=True), []
         for row in (1 + control % 7, 1 + (control + 1) % 7):
             with suppress(TypeError):  # The run was refused.
                 results = judge.run(_draw(judge, draws[row]), precision, rounding)
                 pair.append(widen(sample(results[k], elements.positions)) - elements.expected[row])  # type: ignore[index]
         if len(pair) == 2:
-            squares.append(shared_error(np.array(pair) / _spreads(judge, k, elements)) ** 2)
-        if judge.is_large and control:
-            break
-    return float(np.sqrt(np.mean(squares))) if squares else 0.0
+            most = max(most, shared_error(np.array(pair) / _spreads(judge, k, elements)))
+    import os
+
+    os.environ.get("ST") and print("stuck", round(most, 2), end=" ")  # DEBUG
+    return most
 
 
 def _finding(judge: "Judge", k: int, actual: np.ndarray, elements: _Watched, used: float) -> Finding:

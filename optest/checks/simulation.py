@@ -9,11 +9,12 @@ from ..errors import tolerated
 from ..inputs.changes import is_whole
 from ..numerics.arrays import Array, Values, dtype_of, size_of
 from ..numerics.dtypes import FLOAT8, FLOAT16, FLOAT32, is_inexact, limits, unit_roundoff
-from ..numerics.rounding import Origin, Rounding, Run
+from ..numerics.rounding import HALF_FROM, Origin, Rounding, Run
 from ..numerics.tolerances import TOLERANCES, step_error
 
 LARGE = 2**18
 """Elements, from which a run's time goes on arithmetic and not on calls."""
+_UNTRACED = "The true function's steps could not be traced, so only its inputs and outputs were rounded."
 
 
 class Expected(NamedTuple):
@@ -62,19 +63,33 @@ class Simulator:
     def simulated(
         self, args: Values, precision: str, rounding: Rounding, narrow: bool, tape: list[Array] | None = None
     ) -> Values | None:
-        if precision not in self._origins:
-            self._origins[precision] = self._origins_in(precision)
-        routine, origins = self._narrow if narrow else self.wide, self._origins[precision]
-        for traced in (True, False)[not self._traced : 2 - (narrow and self._traced)]:
+        routine = self._narrow if narrow else self.wide
+        # A function that a tracer upsets is run as it is. One that float32 upsets gets float64 first.
+        for traced in ([True] if narrow else [True, False]) if self._traced else [False]:
             with tolerated():
-                results, seen = routine.simulate(args, origins, Run(rounding, tape), traced)
+                origins = self._origins.get(precision) or self._origins_in(precision)
+                results, seen = routine.simulate(args, origins, run := Run(rounding, tape), traced)
+                if precision not in self._origins and run.found_coordinates and rounding.unit > HALF_FROM:
+                    self._origins[precision] = self._with_fine_coordinates(routine, args, origins, rounding)
+                    (tape or []).clear()
+                    return self.simulated(args, precision, rounding, narrow, tape)
                 if not seen and not self._noted and any(y is not None and size_of(y) for y in results):
-                    self.call.record.note(
-                        "The steps of the true function could not be traced, so only its inputs and outputs were rounded."
-                    )
-                self._traced, self._noted = traced, self._noted or seen
+                    self.call.record.note(_UNTRACED)
+                self._origins[precision], self._traced, self._noted = origins, traced, self._noted or seen
                 return results
         return None
+
+    def _with_fine_coordinates(
+        self, routine: Routine, args: Values, origins: list[Origin], rounding: Rounding
+    ) -> list[Origin]:
+        """Half precision cannot tell one pixel from the next, so what leads to a position is float32."""
+
+        def is_coordinate(k: int) -> bool:
+            alone = [origin if j == k else min(origin, Origin.FINE) for j, origin in enumerate(origins)]
+            routine.simulate(args, alone, run := Run(rounding), True)
+            return run.found_coordinates and not self.call.contract.precision
+
+        return [Origin.FINE if x is Origin.INPUT and is_coordinate(k) else x for k, x in enumerate(origins)]
 
     def _origins_in(self, precision: str) -> list[Origin]:
         call, unit = self.call, TOLERANCES[precision].unit_roundoff

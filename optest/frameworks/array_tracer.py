@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..numerics.arrays import namespace
-from ..numerics.rounding import Origin, Run
+from ..numerics.rounding import MOVES, Origin, Run
 from .base import Array, Tagged
 from .rebinding import rebound
 
@@ -145,14 +145,16 @@ def _step(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any)
     if run is None:
         return call(lambda x: x.value)
     target = args[0] if name in _WRITERS else next(iter(_leaves([kwargs.get("out")])))
-    returned = call(unmoved if run.wants_exact(name) and target is None else lambda x: x.value)
     origin = max((x.memory.origin for x in traced), default=Origin.CONSTANT)
+    if run.rounding.by_value and name not in MOVES and target is None:
+        args = tuple(_factor(x, origin, run) for x in args)
+    returned = call(unmoved if run.wants_exact(name, origin) and target is None else lambda x: x.value)
     if target is not None:
         return _written(run, name, origin, target, returned)
     results = [y for y in (returned if isinstance(returned, tuple | list) else [returned]) if _is_array(y)]
     if not results:
         return returned
-    if base := next((x for x in traced if _is_view(results[0], x.value)), None):
+    if (base := next((x for x in traced if _is_view(results[0], x.value)), None)) is not None:
         exact = None if base.exact is None or len(results) > 1 else call(unmoved)
         return _wrapped(returned, [Traced(y, base.memory, exact) for y in results])
     if name == "astype" and not _is_inexact(results[0]):
@@ -177,6 +179,13 @@ def _step(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any)
         for y in results
     ]
     return _wrapped(returned, made)
+
+
+def _factor(operand: Any, origin: Origin, run: Run) -> Any:
+    if type(operand) is Traced and operand.memory.origin < Origin.WHOLE and operand.value.dtype.kind == "f":
+        return run.factor(operand.value, operand.memory.origin, origin)
+    is_plain = isinstance(operand, float) or (_is_array(operand) and operand.dtype.kind == "f")
+    return run.factor(operand, Origin.CONSTANT, origin) if is_plain else operand
 
 
 def _written(run: Run, name: str, origin: Origin, target: Any, returned: Any) -> Any:

@@ -84,6 +84,10 @@ class Framework(ABC):
         """
         raise UsageError(f"{self.name} cannot differentiate an operator: pass backward=.")
 
+    def custom_rules(self, function: Callable[..., Sequence[Array]], inputs: Sequence[Array]) -> set[object]:
+        """The hand-written backwards that `vjp` would use, other than the framework's own."""
+        return set()
+
     def wants_grad(self, array: Array) -> bool:
         """Whether the caller marked this array as one to differentiate."""
         return False

@@ -1,16 +1,19 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import jaxprs_in_params
 
 from ..errors import Unsupported
 from .base import Array, Device, Framework, Tracer
 from .jax_tracer import JaxTracer
 
+_JAX_FOLDER = str(Path(jax.__file__).parent / "_src")
 _callers_x64: ContextVar[bool] = ContextVar("callers_x64")
 
 
@@ -57,6 +60,9 @@ class Adapter(Framework):
         seeds = zip(outputs, [c for c in cotangents if c is not None], strict=True)
         return [_conjugate(grad) for grad in pull_back([_conjugate(c).astype(out.dtype) for out, c in seeds])]
 
+    def custom_rules(self, function: Callable[..., Sequence[Array]], inputs: Sequence[Array]) -> set[object]:
+        return _custom_rules(jax.make_jaxpr(function)(*inputs).jaxpr)
+
     def computes_on(self, array: Array) -> bool:
         return self.device_of(array).place == "cuda"
 
@@ -75,6 +81,17 @@ class Adapter(Framework):
 
     def tracer(self, function: Callable[[Sequence[Array]], Sequence[Array]]) -> Tracer:
         return JaxTracer(function)
+
+
+def _custom_rules(jaxpr: Any) -> set[object]:
+    """Each is known by where its forward was written."""
+    found: set[object] = set()
+    for eqn in jaxpr.eqns:
+        for inner in jaxprs_in_params(eqn.params):
+            source = str(inner.debug_info.func_src_info)
+            is_own = eqn.primitive.name.startswith(("custom_vjp", "custom_jvp")) and _JAX_FOLDER not in source
+            found |= {source} if is_own else _custom_rules(inner)
+    return found
 
 
 def _device(device: Device) -> Any:

@@ -62,16 +62,17 @@ def _apply(eqn: Any, operands: list[Tagged], run: Run) -> list[Tagged]:
         returned = eqn.primitive.bind(*values, **params)
         return [_quickest(y) for y in (returned if eqn.primitive.multiple_results else [returned])]
 
+    origin = max((x.origin for x in operands), default=Origin.CONSTANT)
     unmoved = [x.value if x.exact is None else x.exact for x in operands]
-    chooses = run.wants_exact(name) or not any(_is_inexact(v.aval) for v in eqn.outvars)
-    values = unmoved if chooses else [x.value for x in operands]
+    chooses = run.wants_exact(name, origin) or not any(_is_inexact(v.aval) for v in eqn.outvars)
+    values = unmoved if chooses else [_factor(x, origin, run) for x in operands]
     places = [k for k, x in enumerate(values) if _is_inexact(x)]
 
     def again(floats: Sequence[Array]) -> list[Array]:
         given = dict(zip(places, floats, strict=True))
         return list(filter(_is_inexact, bind([given.get(k, x) for k, x in enumerate(values)])))
 
-    origin, results = max((x.origin for x in operands), default=Origin.CONSTANT), bind(values)
+    results = bind(values)
     if name in VIEWS and operands[0].exact is not None:
         return [Tagged(results[0], origin, bind(unmoved)[0])]
     floats = list(filter(_is_inexact, results))
@@ -82,6 +83,11 @@ def _apply(eqn: Any, operands: list[Tagged], run: Run) -> list[Tagged]:
         Tagged(next(rounded), origin) if _is_inexact(y) else Tagged(y, min(origin, Origin.FINE))
         for y in results
     ]
+
+
+def _factor(operand: Tagged, origin: Origin, run: Run) -> Array:
+    is_real = jnp.issubdtype(operand.value.dtype, jnp.floating)
+    return run.factor(operand.value, operand.origin, origin) if is_real else operand.value
 
 
 def _scan(params: Any, operands: list[Tagged], run: Run) -> list[Tagged]:

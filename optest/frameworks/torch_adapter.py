@@ -67,6 +67,21 @@ class Adapter(Framework):
             root = _Seeded.apply(seeds, *outputs)
             return list(torch.autograd.grad(root, leaves, allow_unused=True, create_graph=nested))
 
+    def custom_rules(self, function: Callable[..., Sequence[Array]], inputs: Sequence[Array]) -> set[object]:
+        with torch.enable_grad():
+            outputs = function(*(x.detach().requires_grad_() for x in inputs))
+        pending, nodes = [getattr(y, "grad_fn", None) for y in outputs], set()
+        while pending:
+            if (node := pending.pop()) is not None and node not in nodes:
+                nodes.add(node)
+                pending += [earlier for earlier, _ in node.next_functions]
+        written = (
+            n
+            for n in nodes
+            if isinstance(n, torch.autograd.function.BackwardCFunction) or "CppNode" in n.name()
+        )
+        return {type(node) if "CppNode" not in node.name() else node.name() for node in written}
+
     def wants_grad(self, array: Array) -> bool:
         return array.requires_grad
 

@@ -17,7 +17,7 @@ from .base import Array, Tagged
 _FUSED = re.compile(
     r"softmax|logsumexp|(layer|group|batch|rms|weight)_norm|^(var|std)|loss$|loss_backward|entropy"
     r"|gelu|silu|^elu|mish|glu|softplus|sigmoid_(forward|backward)|tanh_backward|hardswish|logit"
-    r"|lerp|addc(mul|div)|^addmm|^baddbmm|xlog|upsample_(bi|tri)?(linear|cubic)\dd$|grid_sampler_2d$"
+    r"|lerp|addc(mul|div)|^addmm|^baddbmm|xlog|grid_sampler_2d$"
 )
 # For each step that takes indices: the positions of the axis (None for the first) and of the indices.
 _INDEXED = {"embedding": (None, 1)} | dict.fromkeys(
@@ -45,6 +45,11 @@ class _Step(NamedTuple):
 def _step(function: Any) -> _Step:
     name = function.overloadpacket.__name__.strip("_")
     fused = _FUSED.search(name) and name not in MOVES and function.namespace == "aten"
+    if function is torch.ops.aten._log_softmax.default:
+        # As kernels have it: with the logarithm of the whole total rounded, and not only of the shifted one.
+        return _Step(
+            name, False, False, lambda x, axis, _: x - x.logsumexp(axis, keepdim=True) if x.numel() else x + 0
+        )
     is_view = function.is_view or name in ("unsafe_view", "lift_fresh", "set", "resize")
     return _Step(
         name, is_view, function._schema.is_mutable, decomposition_table.get(function) if fused else None
@@ -78,13 +83,16 @@ class _Rounding(TorchDispatchMode):
         operands = _tensors([*args, *kwargs.values()])
         origin = max(map(self.origin_of, operands), default=Origin.CONSTANT)
         to_integer = step.name == "to_copy" and not kwargs.get("dtype", torch.float64).is_floating_point
-        if (self._run.wants_exact(step.name) or to_integer) and not step.mutates:
+        if (self._run.wants_exact(step.name, origin) or to_integer) and not step.mutates:
             args = [self._unmoved(x) if isinstance(x, torch.Tensor) else x for x in args]
+        is_arithmetic = step.name not in MOVES and step.name not in CHOICES
+        if is_arithmetic and self._run.rounding.by_value:
+            args = [self._factor(x, origin) if k or not step.mutates else x for k, x in enumerate(args)]
         args = _with_valid_indices(step.name, args)
         returned = function(*args, **kwargs)
         results = _tensors([returned])
         floats = [y for y in results if _is_inexact(y)]
-        if floats and step.name not in MOVES and step.name not in CHOICES:
+        if floats and is_arithmetic:
             self._round(step, origin, floats, lambda given: function(*given, **kwargs), args)
         for y in results:
             self._exact.pop(_storage(y), None)
@@ -111,6 +119,11 @@ class _Rounding(TorchDispatchMode):
         for target, values in zip(targets, rounded, strict=True):
             if values.data_ptr() != target.data_ptr():
                 target.copy_(values)
+
+    def _factor(self, operand: Any, origin: Origin) -> Any:
+        if isinstance(operand, torch.Tensor) and operand.is_floating_point():
+            return self._run.factor(operand, self.origin_of(operand), origin)
+        return self._run.factor(operand, Origin.CONSTANT, origin) if isinstance(operand, float) else operand
 
     def _unmoved(self, tensor: Array) -> Array:
         exact = self._exact.get(_storage(tensor))

@@ -12,22 +12,23 @@ from ..numerics.arrays import (
     dtype_of,
     finite_or,
     namespace,
-    quantile,
     sample,
     size_of,
     working_dtype,
 )
 from ..numerics.dtypes import is_inexact, unit_roundoff, widen
 
-_ROUNDINGS = 24
+_ROUNDINGS = 48
 """The most that an element moves. Means and maxima move less, and must still land on other roundings."""
 _LEAST, _MOST = 2.0**-12, 0.2
 """As shares of an element. Any less would leave a long float32 sum with the same partial sums."""
+_WAVES = 5
+"""How fast the movement changes with the logarithm of the value. Much faster would upset the order."""
 _EXACT_BELOW = 128
 """bfloat16 holds nothing but whole numbers from here on."""
 
 
-def redrawn(args: Values, unit: float, rng: np.random.Generator, within_range: bool) -> Values:
+def redrawn(args: Values, unit: float, number: int, within_range: bool) -> Values:
     """Each float array moved by a few roundings of `unit`. Signs, order, ties, zeros and symmetry are kept.
 
     So is the range. An array of one value has none, and moves only if nothing else can, unless `within_range`.
@@ -35,7 +36,8 @@ def redrawn(args: Values, unit: float, rng: np.random.Generator, within_range: b
     floats = {k: x for k, x in enumerate(args) if x is not None and size_of(x) and is_inexact(dtype_of(x))}
     # Whole numbers may be labels, counts or masks, so they change only if nothing else can.
     chosen = {k: x for k, x in floats.items() if not is_whole(x)} or floats
-    shares = rng.permutation([rng.uniform(0.7, 1), rng.uniform(0.1, 0.5)])
+    # Irrational steps keep every two draws far apart, in what all elements share and in the wave.
+    shares = (0.9 + number * 0.618034) % 1, number * 2.6
     changed = {k: _shrunk(x, unit, *shares, within_range=True) for k, x in chosen.items()}
     if not within_range and all(changed[k] is x for k, x in chosen.items()):
         changed = {k: _shrunk(x, unit, *shares, within_range=False) for k, x in chosen.items()}
@@ -53,8 +55,8 @@ def is_whole(array: Array) -> bool:
 
 
 @np.errstate(all="ignore")
-def _shrunk(array: Array, unit: float, inner: float, outer: float, within_range: bool) -> Array:
-    """Toward the point of its range that is nearest to zero: by `inner` near that, and `outer` far from it."""
+def _shrunk(array: Array, unit: float, common: float, phase: float, within_range: bool) -> Array:
+    """Toward the point of its range that is nearest to zero."""
     xp, dtype, work = namespace(array), dtype_of(array), working_dtype(array)
     anchor, low, high = 0.0, -1.0, 1.0
     if dtype.kind != "c":
@@ -68,14 +70,13 @@ def _shrunk(array: Array, unit: float, inner: float, outer: float, within_range:
         anchor = min(max(0.0, low), high) if low < high else 0.0
     own = unit_roundoff(dtype) * max(-low, high) / max(anchor - low, high - anchor)
     amount = min(_MOST, max(_LEAST, _ROUNDINGS * unit, _ROUNDINGS * own))
-    usual = quantile(np.abs(widen(sample(array)) - anchor), 0.5) or 1.0
 
     def moved(block: Array) -> Array:
         values = cast(block, work)
         distance = values - anchor
         # Not one factor for all, which a normalisation would undo.
-        share = amount * outer + amount * (inner - outer) * usual / (abs(distance) + usual)
-        return cast(xp.where(xp.isfinite(values), values - distance * share, values), dtype)
+        share = amount / 4 * xp.sin(_WAVES * xp.log(abs(distance)) + phase) + amount * (1 / 4 + common / 2)
+        return cast(xp.where(xp.isfinite(share), values - distance * share, values), dtype)
 
     changed = blockwise(moved, array)
     if low >= 0 and high <= 1 and array.ndim and dtype.kind != "c":

@@ -166,7 +166,7 @@ def sample(array: Array, positions: np.ndarray | None = None) -> np.ndarray:
     """The elements at some flat positions, on the host."""
     total = size_of(array)
     positions = sample_positions(total) if positions is None else positions
-    if total <= len(positions):
+    if total <= max(len(positions), _SAMPLE_SIZE):
         return on_host(array).reshape(-1)[positions]
     return on_host(array[tuple(beside(axis, array) for axis in np.unravel_index(positions, array.shape))])
 

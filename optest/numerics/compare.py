@@ -13,6 +13,7 @@ from .arrays import (
     blocks,
     cast,
     dtype_of,
+    finite_or,
     namespace,
     sample,
     size_of,
@@ -54,7 +55,13 @@ class Limits:
         """With any value from `low` to `high` as a right answer too."""
         xp = namespace(self.expected)
         least, most = (self.expected,) * 2 if self.low is None else (self.low, self.high)
-        return replace(self, low=xp.fmin(least, low), high=xp.fmax(most, high))
+        bounds = replace(self, low=xp.fmin(least, low), high=xp.fmax(most, high))
+        if self.magnitude is None or not is_inexact(self.standard.storage):
+            return bounds
+        # Those answers are rounded too.
+        return replace(
+            bounds, magnitude=xp.maximum(self.magnitude, finite_or(xp.maximum(abs(low), abs(high)), 0))
+        )
 
     def excusing(self, where: Array) -> "Limits":
         xp, dtype = namespace(self.expected), working_dtype(self.expected)

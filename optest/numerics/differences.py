@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .arrays import PERIOD, Array, cast, finite_or, namespace, norm, quantile, repeated, sample
+from .arrays import PERIOD, Array, cast, finite_or, namespace, norm, quantile, repeated, sample, size_of
 from .dtypes import FLOAT32, FLOAT64, fits, unit_roundoff
 from .rounding import noise_pattern
 
@@ -49,9 +49,12 @@ def inward(x: Array, sizes: Array, rng: np.random.Generator, least: float = 0.25
     return namespace(x).where(x > 0, -sizes, sizes) * (least + (1 - least) * abs(uniform(x, rng)))
 
 
-def hair_away(x: Array, dtype: np.dtype, rng: np.random.Generator) -> Array:
+def hair_away(x: Array, dtype: np.dtype, rng: np.random.Generator, in_order: bool = False) -> Array:
     """A displacement that breaks ties and leaves zeros, yet is too small to change a smooth gradient."""
-    return inward(x, finite_or(namespace(x).where(x == 0, typical_size(x), abs(x)), 0) * _HAIR[dtype], rng)
+    sizes = finite_or(namespace(x).where(x == 0, typical_size(x), abs(x)), 0) * _HAIR[dtype]
+    if in_order:
+        return sizes * (0 * sizes.reshape(-1) + 1 / size_of(x)).cumsum(0).reshape(x.shape)
+    return inward(x, sizes, rng)
 
 
 def exact_displacement(x: Array, displacement: Array, dtype: np.dtype) -> Array:

@@ -10,11 +10,9 @@ import numpy as np
 from .limits import WORST
 
 LASTING = 0.5
-"""Of all the elements together. It leaves room for constants that are rounded to the kernel's type."""
+"""Of all the elements together. It leaves room for constants and approximations that the reference lacks."""
 LASTING_ALONE = 4
 """Of one element, in every draw. One rounding that never changes can reach half of this."""
-_WORST_OVER_MEAN = 3
-"""A rounding error's largest square, over its mean square."""
 
 
 def _without_jumps(errors: np.ndarray) -> np.ndarray:
@@ -35,9 +33,9 @@ def least_errors(errors: np.ndarray) -> np.ndarray:
     return np.maximum(0, (errors * np.conj(np.sign(errors[0]))).real.min(0))
 
 
-def lasting_limit(stuck: float) -> float:
-    """`stuck` is the shared error of honest rounding, in steps whose values hardly move with the inputs."""
-    return math.sqrt(LASTING**2 + _WORST_OVER_MEAN * stuck**2)
+def lasting_limit(elements: int, stuck: float) -> float:
+    """`stuck` is the most that honest rounding shares: that of constants, and of values that hardly move."""
+    return math.hypot(LASTING * (1 + 1 / math.sqrt(elements)), stuck)
 
 
 def resolution(expected: np.ndarray, limit: float) -> float:

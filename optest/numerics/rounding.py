@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -42,6 +43,9 @@ CHOICES = _names("""
 """They round nothing, and an input that reaches them directly is exact: the kernel sees the same ties."""
 _PERIODIC = _names("sin cos tan")
 """An angle that the kernel is given is exact too, however large."""
+_LOGARITHMS = _names("log log2 logsumexp log_softmax logaddexp logcumsumexp")
+_MAXIMA = _names("max amax reduce_max")
+_RESAMPLING = re.compile(r"upsample_(bi|tri|linear)|grid_sampler")
 _ADDITIONS = _names("add sub subtract add_any")
 _KEEP_WHOLE = _ADDITIONS | _names("rsub mul multiply")
 _SUMS = _names("""
@@ -52,6 +56,8 @@ _PRODUCTS = _names("""
     mm bmm mv addmm baddbmm addmv matmul dot vdot inner einsum tensordot dot_general
     convolve correlate convolution convolution_backward conv_general_dilated""")
 
+HALF_FROM = 2.0**-12
+"""A step error this large is that of a half type."""
 _SINGLE = unit_roundoff(FLOAT32)
 _FINE_ROUNDINGS = 4
 """Of float32, in each step towards an angle or a table, which a kernel may take with a fast `pow`."""
@@ -87,6 +93,8 @@ class Rounding:
     """No value passes 1, as a rounded probability or cosine cannot. It costs several passes a step."""
     exact_choices: bool = True
     """False where the expected values may come from other inputs than the kernel's: unrounded ones."""
+    fixed_maxima: bool = False
+    """In differences, a maximum stays put. Taken off its own element, it cancels what a backward rounds."""
 
 
 class Run:
@@ -99,6 +107,8 @@ class Run:
     def __init__(self, rounding: Rounding, tape: list[Array] | None = None) -> None:
         self.rounding, self._random = rounding, random.Random(rounding.seed)
         self._tape, self._earlier = tape, iter(list(tape)) if tape else None
+        self.found_coordinates = False
+        """Whether a value that follows the inputs was cut to the whole number below it."""
 
     def input(self, array: Array) -> Array:
         """A copy, moved because a kernel may scale or regroup its inputs where the reference does not."""
@@ -109,9 +119,28 @@ class Run:
         """The result of a whole function that escaped its tracer."""
         return self._moved(cast(result, dtype_of(result), copy=True), _HIDDEN_ROUNDINGS * self.rounding.unit)
 
-    def wants_exact(self, name: str) -> bool:
-        """Whether this step takes the inputs as they were before they moved."""
+    def wants_exact(self, name: str, origin: Origin) -> bool:
+        """Whether this step takes the inputs as they were before they moved. Every step asks."""
+        self.found_coordinates |= name == "floor" and origin is Origin.INPUT
         return self.rounding.exact_choices and (name in CHOICES or name in _PERIODIC)
+
+    def factor(self, value: Any, origin: Origin, step_origin: Origin) -> Any:
+        """An operand of an arithmetic step. By value, a constant that meets the inputs is really rounded to their type."""
+        if (
+            not self.rounding.by_value
+            or origin >= Origin.WHOLE
+            or step_origin < Origin.WHOLE
+            or self.rounding.unit < HALF_FROM
+        ):
+            return value
+        xp = namespace(value)
+        mantissa = xp.frexp(value)[0]
+        rounded = xp.where(
+            xp.isfinite(value) & (value != 0),
+            value / mantissa * xp.round(mantissa / self.rounding.unit) * self.rounding.unit,
+            value,
+        )
+        return float(rounded) if isinstance(value, float) else rounded
 
     def rounded(
         self,
@@ -122,6 +151,8 @@ class Run:
         again: Callable[[Sequence[Array]], Sequence[Array]] | None = None,
     ) -> Sequence[Array]:
         """A step's float results, which may be overwritten. `again` repeats it on other float operands."""
+        if self.rounding.fixed_maxima and name in _MAXIMA:
+            return [cast(self._base(result), dtype_of(result), copy=True) for result in results]
         if name in MOVES or name in CHOICES or not results:
             return results
         unit = self.rounding.unit
@@ -135,28 +166,33 @@ class Run:
         least = self.rounding.subnormal_step if origin >= Origin.WHOLE else 0.0
         rounded = []
         for result in results:
-            exact = _exact_elements(name, origin, operands, result, unit)
+            exact = self._base(_exact_elements(name, origin, operands, result, unit))
             if name == "log_softmax":
                 # Where no tracer opens it, it still holds the logarithm of a rounded total.
                 result = result + unit * self._noise(result)
+            if _RESAMPLING.match(name) and size_of(result):
+                # Its float32 coordinates are not seen, and their error goes with the contrast, not the value.
+                length = max(length for x in (*operands, result) for length in x.shape[-2:])
+                result = result + min(unit, _SINGLE) * length * abs(result).mean() * self._noise(result)
             moved = self._moved(
-                result if exact is None else cast(result, dtype_of(result), copy=True), unit, least
+                result if exact is None else cast(result, dtype_of(result), copy=True),
+                unit,
+                least,
+                name in _LOGARITHMS,
             )
             rounded.append(moved if exact is None else namespace(result).where(exact, result, moved))
         return rounded
 
-    def _moved(self, values: Array, amount: float, least: float = 0.0) -> Array:
+    def _moved(self, values: Array, amount: float, least: float = 0.0, logarithm: bool = False) -> Array:
         if self._tape is None and not (least or self.rounding.by_value or self.rounding.keeps_unit_range):
             return _scaled(values, 1 + amount * self._pattern(values))
-        return blockwise(partial(self._moved_with_care, amount, least), values, self._base(values))
+        return blockwise(partial(self._moved_with_care, amount, least, logarithm), values, self._base(values))
 
-    def _moved_with_care(self, amount: float, least: float, values: Array, base: Array) -> Array:
+    def _moved_with_care(
+        self, amount: float, least: float, logarithm: bool, values: Array, base: Array
+    ) -> Array:
         xp, rounding = namespace(values), self.rounding
-        if rounding.by_value:
-            phase = math.pi / amount * xp.log(abs(base) + 1e-37) + self._random.uniform(0, 2 * math.pi)
-            noise = xp.sin(phase) * math.sqrt(2 / 3)  # The mean square of uniform noise.
-        else:
-            noise = self._noise(values)
+        noise = self._noise_for(base, amount)
         finite = xp.isfinite(base)
         change = xp.where(finite, amount * noise * base, 0)
         if least:
@@ -164,15 +200,25 @@ class Run:
         if rounding.keeps_unit_range:
             change = xp.where((abs(base) <= 1) & (abs(base + change) > 1), 0, change)
         if self._tape is not None:
-            change = change + xp.where(finite, amount * self._noise(values) * (values - base), 0)
+            # A backward may rebuild a total from its rounded logarithm.
+            slope = amount * xp.clip(abs(base), 1, None) if logarithm else amount
+            change = change + xp.where(finite, slope * self._noise_for(base, amount) * (values - base), 0)
         return cast(values + change, dtype_of(values))
 
+    def _noise_for(self, base: Array, amount: float) -> Array:
+        if not self.rounding.by_value:
+            return self._noise(base)
+        xp = namespace(base)
+        phase = math.pi / amount * xp.log(abs(base) + 1e-37) + self._random.uniform(0, 2 * math.pi)
+        return xp.sin(phase) * math.sqrt(2 / 3)  # The mean square of uniform noise.
+
     def _base(self, values: Array) -> Array:
+        """What the first call on the tape had here. Noise that followed later calls would swamp their differences."""
         if self._earlier is not None:
             earlier = next(self._earlier, values)
-            return earlier if earlier.shape == values.shape else values
+            return earlier if earlier is None or values is None or earlier.shape == values.shape else values
         if self._tape is not None:
-            self._tape.append(cast(values, dtype_of(values), copy=True))
+            self._tape.append(None if values is None else cast(values, dtype_of(values), copy=True))
         return values
 
     def _pattern(self, like: Array) -> Array:

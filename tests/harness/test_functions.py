@@ -32,10 +32,13 @@ def test_op_gets_the_callers_kind_of_array_and_the_reference_a_wide_one(framewor
         x = module.asarray(values.view(np.uint8)).view(values.dtype)
     else:
         x = to_framework(values, framework, place)
-    seen = {"op": set(), "reference": set()}
+    seen, kind = {"op": set(), "reference": set()}, module.Array if framework == "jax" else type(x)
 
     def spy(role):
-        return lambda array: seen[role].add((type(array), optest.as_dtype(array.dtype).name)) or array
+        # In a simulated run the reference gets a stand-in, which passes for the framework's own array.
+        return lambda array: (
+            seen[role].add((isinstance(array, kind), optest.as_dtype(array.dtype).name)) or array
+        )
 
     assert (
         check_output(
@@ -44,7 +47,7 @@ def test_op_gets_the_callers_kind_of_array_and_the_reference_a_wide_one(framewor
         == place
     )
     wide = "complex128" if "complex" in dtype else "float64" if "float" in dtype else dtype
-    assert seen == {"op": {(type(x), dtype)}, "reference": {(type(x), wide)}}
+    assert seen == {"op": {(True, dtype)}, "reference": {(True, wide)}}
 
 
 def test_inputs_by_keyword_with_constants_and_integers():
@@ -186,7 +189,7 @@ def test_half_only_kernel_needs_a_reference_and_then_few_runs():
 
 
 def test_a_budget_that_cuts_the_work_short_is_reported(monkeypatch):
-    monkeypatch.setattr("optest.checks.input_gradient._WORK", 2**20)
+    monkeypatch.setattr("optest.checks.gradient.probing._WORK", 2**20)
     total = in_wide(lambda x: np.sin(x).sum())
     record = check_grad(
         total, (normal(4000, dtype="bfloat16"),), backward=in_wide(sine_backward), reference=total

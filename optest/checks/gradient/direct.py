@@ -1,26 +1,31 @@
 """Judges gradients element by element, against a backward that can be trusted."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import count
 
 import numpy as np
 
 from ...calls.call import Call
 from ...errors import tolerated
-from ...numerics.arrays import Array, Values, as_pairs, beside, dtype_of, namespace, on_host, widened
+from ...numerics.arrays import Array, Values, as_pairs, beside, cast, dtype_of, namespace, on_host, widened
 from ...numerics.compare import Limits
 from ...numerics.differences import hair_away
-from ...numerics.dtypes import FLOAT64, widen
+from ...numerics.dtypes import FLOAT32, FLOAT64, widen
 from ...numerics.limits import WORST, unit_spread
 from ...results.findings import Finding
 from ..judge import Judge, Verdicts
 from ..simulation import Simulator
 from .leeway import across_kinks, jumped, unexplained, with_overflowing_terms, with_saturation
 from .ties import tie_finding
-from .wide_backward import nudged
+from .wide_backward import WideBackward, nudged
 
-_FURTHER = 16
+_FURTHER = {FLOAT64: 2**16, FLOAT32: 16}
 """Than the hair's breadth at which a wide backward is run."""
+_IN_ORDER = 8
+"""One move in so many grows with the index, since kernels mostly choose the first or the last of a tie."""
+_DRIFTS = 4
+"""A spread is at least this many times the effect of that hair, which lasts from draw to draw."""
 
 
 class DirectJudge(Judge):
@@ -46,8 +51,15 @@ class DirectJudge(Judge):
 
             self.limits[k] = with_saturation(actual, with_overflowing_terms(actual, bounds), size_at)
             return
+        if isinstance(self.truth, WideBackward):
+            drift = (
+                _DRIFTS
+                * cast(self.truth.drift(k, bounds.expected), dtype_of(bounds.magnitude))
+                / unit_spread(bounds.standard)
+            )
+            bounds = replace(bounds, magnitude=namespace(drift).maximum(bounds.magnitude, drift))
         bounds, unfinished = across_kinks(
-            actual, bounds, lambda flags: [g[k] for g in self._nearby(k, flags)], patience=2
+            actual, bounds, lambda flags: [g[k] for g in self._nearby(k, flags)], self.is_large
         )
         if unfinished:
             # So many tie that they cannot all be put in the lead. What they get must still add up.
@@ -72,10 +84,12 @@ class DirectJudge(Judge):
     def _nearby(self, k: int | None = None, flags: Array = None) -> list[dict[int, Array]]:
         """The gradients on two sides of the inputs. With `flags`, only those elements of input `k` move."""
         call, moves = self.call, {}
-        rng = call.rng(f"kinks {next(self._draws)}")
+        rng = call.rng(f"kinks {(number := next(self._draws))}")
         for j in self.limits if flags is None else [k or 0]:
             x = as_pairs(widened(call.args[call.cotangents + self.wrt[j]]))
-            move = _FURTHER * abs(hair_away(x, self._hair_dtype, rng))
+            move = _FURTHER[self._hair_dtype] * abs(
+                hair_away(x, self._hair_dtype, rng, in_order=number % _IN_ORDER == 2)
+            )
             chosen = 1 if flags is None else beside(flags, x).reshape([*flags.shape, 1][: x.ndim])
             moves[call.cotangents + self.wrt[j]] = move * chosen
         return [

@@ -11,9 +11,10 @@ from ...numerics.limits import unit_spread
 
 _JUMP = 2.0**-10
 """Of its size: a gradient that changes by more, between points so close, is at a kink."""
-_ROUNDS = 24
-_FASTER_THAN_A_SQUARE = 4.5
-_HALVINGS, _LEAST_HALVINGS = 18, 3
+_ROUNDS, _PATIENCE, _LEAST_PATIENCE = 32, 16, 2
+"""In all, and in a row without progress. The middle one of three ties is found only by chance."""
+_SLOWING = 1.25
+_HALVINGS, _LEAST_HALVINGS = 18, 2
 _KNEE = 2.5
 """In magnitudes: a slope taken from a rounded output is out by a rounding of twice its steepest value."""
 
@@ -31,19 +32,19 @@ def jumped(bounds: Limits, nearby: Array) -> Array:
 
 
 def across_kinks(
-    actual: Array, bounds: Limits, nearby: Callable[[Array], list[Array]], patience: int
+    actual: Array, bounds: Limits, nearby: Callable[[Array], list[Array]], hurried: bool
 ) -> tuple[Limits, bool]:
     """With the gradients at points very near allowed too, and whether more such points would still have helped.
 
-    `nearby` gives some, having moved only the elements that are flagged, or all for None. Of many that tie, each
-    round puts one in the lead. It ends after `patience` rounds that explain nothing.
+    `nearby` gives some, having moved only the elements that are flagged, or all for None. Of many that tie,
+    a round puts one in the lead.
     """
     xp, wrong, idle = namespace(actual), unexplained(actual, bounds), 0
     count = int(xp.count_nonzero(wrong))
     for number in range(_ROUNDS):
-        if not count or idle >= patience:
+        if not count or idle >= (_LEAST_PATIENCE if hurried else _PATIENCE):
             return bounds, False
-        for gradient in nearby(wrong if number else None):
+        for gradient in nearby(wrong if number % 2 else None):
             gradient = cast(gradient, dtype_of(bounds.expected))
             if (kinked := jumped(bounds, gradient)).any():
                 if dtype_of(gradient).kind == "c":
@@ -55,7 +56,7 @@ def across_kinks(
         wrong, before = unexplained(actual, bounds), count
         count = int(xp.count_nonzero(wrong))
         idle = idle + 1 if count == before else 0
-    return bounds, bool(count) and not idle
+    return bounds, bool(count) and idle < _LEAST_PATIENCE
 
 
 def with_saturation(actual: Array, bounds: Limits, size_at: Callable[[float], Array]) -> Limits:
@@ -63,15 +64,18 @@ def with_saturation(actual: Array, bounds: Limits, size_at: Callable[[float], Ar
 
     A backward gets it as a difference, such as 1 - y * y. `size_at` gives the gradient's size with its input scaled.
     """
-    xp, wrong, size = namespace(actual), unexplained(actual, bounds), size_at(1)
-    dying, knee = xp.isfinite(size), 0 * bounds.magnitude
-    for halvings in range(1, _HALVINGS + 1):
-        larger = cast(finite_or(size_at(2.0**-halvings), 0), dtype_of(knee))
-        if halvings > 1:
-            knee = xp.where(dying, xp.maximum(knee, xp.minimum(larger, size * _FASTER_THAN_A_SQUARE)), knee)
-        dying &= (larger > _FASTER_THAN_A_SQUARE * size) | (size == 0)
-        knee, size = xp.where(dying, larger, knee), larger
-        if not (dying if halvings < _LEAST_HALVINGS else dying & wrong).any():
+    xp, wrong, knee = namespace(actual), unexplained(actual, bounds), 0 * bounds.magnitude
+    sizes = (cast(finite_or(size_at(2.0**-halvings), 0), dtype_of(knee)) for halvings in range(_HALVINGS))
+    size, half, dying = next(sizes), next(sizes), knee == 0
+    for number, quarter in enumerate(sizes):
+        # A power grows by the same factor at each halving, and an exponential by less and less.
+        dying &= (size == 0) | ((half > 2 * size) & (half / size > _SLOWING * quarter / half))
+        knee, size, half = (
+            xp.where(dying, xp.maximum(half, xp.minimum(quarter, 2 * half)), knee),
+            half,
+            quarter,
+        )
+        if not (dying if number < _LEAST_HALVINGS else dying & wrong).any():
             break
     return replace(bounds, magnitude=xp.maximum(bounds.magnitude, _KNEE * knee))
 

@@ -11,7 +11,7 @@ from ...errors import tolerated
 from ...numerics.arrays import Array, Values, beside, dtype_of, namespace, on_host, sample, size_of, widened
 from ...numerics.compare import Comparison, Limits, compare, errors
 from ...numerics.differences import inward, step_sizes
-from ...numerics.limits import table_limits, unit_spread
+from ...numerics.limits import table_limits, unit_spread, widened_by
 from ...numerics.tolerances import Standard, Tolerance, step_error
 from ...results.findings import Finding, value_finding
 from ..judge import Judge, Rerun, Verdicts, first_limits
@@ -22,7 +22,7 @@ from .probes import Measurements, Plan, Probes
 from .ties import probed_tie_findings
 from .wide_backward import nudged
 
-_MEASUREMENTS, _FEWEST_PROBES, _MOST_PROBES = 256, 2, 24
+_MEASUREMENTS, _FEWEST_PROBES, _MOST_PROBES = 160, 2, 16
 """For the rule's averages, each part is cut into as many groups as give this many measurements in all."""
 _GROUP_ERROR, _LEAST_GROUP = 1 / 8, 32
 """Groups that look for single faults are so small that their rounding does not hide an error of this share."""
@@ -31,6 +31,7 @@ _WORK, _DEVICE_WORK, _CALL_WORK = 2**29, 2**31, 2**15
 _SUSPECT, _SUSPECTS, _BRANCHES = 3, 2, 6
 """From how many usual errors a group is looked into, how many are in each part, and into how many it is cut."""
 _MESSAGE_PROBES, _MESSAGE_ELEMENTS = 512, 2**14
+_FIXED_RUNS, _CLEAR_OF_NOISE = 6, 16
 _SHORTER, _OFF_TIES = 61, 16
 """Than the usual step: one that shows jumps and poles, and a move that leaves a tie behind."""
 
@@ -58,18 +59,20 @@ class _MeasuredJudge(Judge):
         )
         return bounds.excusing(beside(tainted, actual) & ~xp.isfinite(actual))
 
-    def simulate(self, k: int, count: int) -> None:
-        super().simulate(k, count)
+    def _make_room(self, k: int) -> None:
+        super()._make_room(k)
         if self._chosen:
-            self.limits = {j: replace(bounds, aggregate=math.inf) for j, bounds in self.limits.items()}
+            self.limits[k] = replace(self.limits[k], aggregate=math.inf)
 
     def leeway(self, k: int, actual: Array, last: bool) -> None:
         (probes, plan), bounds = self.truth.plans[k], self.limits[k]
         if last:
 
             def size_at(scale: float) -> Array:
-                return self._measured(k, lambda x: widened(x) * scale).terms
+                measured = self._measured(k, lambda x: widened(x) * scale)
+                return measured.terms * (measured.terms > _CLEAR_OF_NOISE * measured.noise)
 
+            bounds = self._with_fixed_maxima(k)
             self.limits[k] = with_saturation(actual, with_overflowing_terms(actual, bounds), size_at)
             return
 
@@ -81,8 +84,17 @@ class _MeasuredJudge(Judge):
         if unexplained(actual, bounds).any():
             bounds = _at_jumps(bounds, self.expected[k], probes.measure(probes.loss, plan, 1 / _SHORTER))
             self.limits[k] = (
-                across_kinks(actual, bounds, nearby, patience=8)[0] if _has_ties(probes.x) else bounds
+                across_kinks(actual, bounds, nearby, self.is_large)[0] if _has_ties(probes.x) else bounds
             )
+
+    def _with_fixed_maxima(self, k: int) -> Limits:
+        bounds, args = self.limits[k], self.call.args
+        precision = bounds.standard.precision
+        fixed = [replace(self.rounding(precision, n), fixed_maxima=True) for n in range(_FIXED_RUNS)]
+        base = self.run(args, precision, replace(fixed[0], unit=0, subnormal_step=0))
+        for run in filter(None, (self.run(args, precision, rounding) for rounding in fixed if base)):
+            bounds = widened_by(bounds, run[k], base[k])  # type: ignore[index]
+        return bounds
 
     def _measured(self, k: int, change: Callable[[Array], Array]) -> Expected:
         probes, plan = self.truth.plans[k]
@@ -160,7 +172,11 @@ class ProbingJudge:
         singles = self._judging({j: (inputs[j], plan) for j, plan in plans.items() if plan}, chosen=True)
         named = {finding.subject: finding for finding in singles.findings(results)}
         for j in singles.limits:
-            if (subject := self.call.results.name(j)) in found and subject not in named:
+            if (subject := self.call.results.name(j)) in found and subject in named:
+                named[subject] = replace(
+                    named[subject], tolerance_used=max(f[subject].tolerance_used for f in (found, named))
+                )
+            elif subject in found:
                 found[subject] = self._with_elements(found[subject], singles, j, results)
         if not self._accepted:
             self._accepted, self._judge = results, judge

@@ -87,6 +87,15 @@ class GradientJudge:
     def by_reference(self) -> DirectJudge | None:
         if self.call.reference and not self.by_forward:
             with tolerated():
+                # A hand-written backward that the two share would vouch for itself.
+                kernel, args = self.forward.kernel, self.forward.args
+                rules = (
+                    set()
+                    if self.forward.cotangents or any(kernel.stated[:1])
+                    else self.wide.custom_rules(args, self.wrt)
+                )
+                if rules and rules & kernel.custom_rules(args, self.wrt):
+                    return None
                 judge = DirectJudge(self.call, Simulator(self.call, self.call.reference), self.wrt, self.at)
                 return judge if judge.expected else None
         return None
@@ -140,7 +149,7 @@ class GradientJudge:
 
     def redrawn(self, cold: Values, rerun: Rerun) -> list[Finding]:
         count, call = self.call.cotangents, self.call
-        inputs = redrawn(call.args[count:], 0, call.rng("coherent"), call.generated)
+        inputs = redrawn(call.args[count:], 0, call.seed % 64, call.generated)
         args = [*map(coherent, call.args[:count], self.outputs), *inputs]
         with suppress(Unfair):
             with outside_domain():

@@ -13,6 +13,7 @@ from ...numerics.arrays import (
     as_pairs,
     beside,
     dtype_of,
+    finite_or,
     from_pairs,
     namespace,
     norm,
@@ -47,6 +48,13 @@ class WideBackward(Simulator):
         self, args: Values, precision: str, rounding: Rounding, narrow: bool, tape: list[Array] | None = None
     ) -> Values | None:
         return super().simulated(args if narrow else self._off_ties(args), precision, rounding, narrow)
+
+    def drift(self, j: int, expected: Array) -> Array:
+        """What the hair itself does to a gradient, which is all there is to see where that is zero."""
+        with tolerated():
+            twice = self.wide(self._off_ties(self._off_ties(self.call.args)))[j]
+            return finite_or(abs(beside(twice, expected) - expected), 0)
+        return 0 * abs(expected)
 
     @cached_property
     @np.errstate(all="ignore")

@@ -1,17 +1,20 @@
 """What every hazard starts from: a first call that was right."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from ...calls.call import Call
+from ...calls.memory import NAN_GUARD
 from ...calls.routine import Routine
 from ...calls.stage import Stage
 from ...errors import UsageError, is_out_of_memory, tolerated
+from ...inputs.layouts import Layout
 from ...numerics.arrays import Values, same_bits
-from ...results.findings import Fault, Finding, Unfair, one_line, raised
+from ...results.findings import Fault, Finding, one_line, raised
 from ..judge import Verdicts
 
 
@@ -27,12 +30,35 @@ class Refused(Exception):
     """The kernel raised, where it may."""
 
 
+class _Raised(Exception):
+    """Carries the kernel's own exception."""
+
+
 @dataclass(frozen=True)
 class Baseline:
     call: Call
     judge: Verdicts
     stage: Stage
     cold: Values
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Round a call of the kernel. What is raised anywhere else is not the kernel's doing."""
+        try:
+            yield
+        except (Fault, UsageError):
+            raise
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise _Raised(error) from error
+
+    def run(
+        self, args: Values, guard: int = NAN_GUARD, layouts: Sequence[Layout | None] | None = None
+    ) -> Values:
+        """In the first call's buffers, or in new ones with these `layouts`."""
+        with self.running():
+            return (self.stage if layouts is None else Stage(self.call, layouts)).run(args, guard)
 
     def same_answer(self, results: Values) -> list[Finding]:
         return [] if identical(results, self.cold) else self.judge.findings(results)
@@ -44,12 +70,10 @@ class Baseline:
             findings = run()
         except Fault as fault:
             findings = [fault.finding]
-        except (UsageError, Unfair):
-            raise
-        except Exception as error:
-            if may_refuse and not is_out_of_memory(error) and device_works(self.call.kernel):
-                raise Refused(one_line(error)) from None
-            findings = [raised(error)]
+        except _Raised as wrapped:
+            if may_refuse and device_works(self.call.kernel):
+                raise Refused(one_line(wrapped.args[0])) from None
+            findings = [raised(wrapped.args[0])]
         return [
             f
             if f.hazard == "redraws"

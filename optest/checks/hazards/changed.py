@@ -13,7 +13,7 @@ _TRIAL = Trial(
 
 def findings(baseline: Baseline) -> list[Finding]:
     def run() -> list[Finding]:
-        return baseline.judge.redrawn(baseline.cold, lambda args: baseline.stage.run(args, LOW_GUARD))
+        return baseline.judge.redrawn(baseline.cold, lambda args: baseline.run(args, LOW_GUARD))
 
     if baseline.call.contract.stateful:
         baseline.call.record.note("Not checked: small errors that last, which only changed inputs show.")

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ...calls.stage import Stage
 from ...inputs.layouts import LAYOUTS, Layout, broadcast, differs_from_dense
 from ...numerics.arrays import Array, beside, repeated, sample, size_of
 from ...results.findings import Finding
@@ -37,9 +36,11 @@ def _attempts(baseline: Baseline) -> Iterator[list[Finding] | None]:
 
 def _in_layout(baseline: Baseline, name: str, layouts: dict[int, Layout]) -> list[Finding] | None:
     call = baseline.call
-    stage = Stage(call, [layouts.get(k) for k in range(len(call.args))])
+    each = [layouts.get(k) for k in range(len(call.args))]
     which = f"{', '.join(call.names[k] for k in layouts)} {name}"
-    return _unless_refused(baseline, which, lambda: baseline.same_answer(stage.run(call.args)))
+    return _unless_refused(
+        baseline, which, lambda: baseline.same_answer(baseline.run(call.args, layouts=each))
+    )
 
 
 def _unless_refused(baseline: Baseline, which: str, run: Callable[[], list[Finding]]) -> list[Finding] | None:
@@ -55,8 +56,8 @@ def _stride_zero(baseline: Baseline) -> list[Finding]:
     call, count = baseline.call, baseline.call.cotangents
     args = [*map(_constant, call.args[:count]), *call.args[count:]]
     layouts = [broadcast(x.shape) if k < count and x is not None else None for k, x in enumerate(args)]
-    found = Stage(call, layouts).run(args)
-    return [] if identical(found, Stage(call).run(args)) else baseline.judge.later(args, found)
+    found = baseline.run(args, layouts=layouts)
+    return [] if identical(found, baseline.run(args, layouts=())) else baseline.judge.later(args, found)
 
 
 def _constant(cotangent: Array) -> Array:

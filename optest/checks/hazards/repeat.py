@@ -15,7 +15,7 @@ def findings(baseline: Baseline) -> list[Finding]:
     call = baseline.call
 
     def run() -> list[Finding]:
-        results = baseline.stage.run(call.args, HIGH_GUARD)
+        results = baseline.run(call.args, HIGH_GUARD)
         found = baseline.same_answer(results)
         if found or not call.contract.deterministic:
             return found

@@ -18,7 +18,8 @@ def findings(baseline: Baseline) -> list[Finding]:
 
     def run() -> list[Finding]:
         delay = min(max(2 * baseline.stage.seconds, _SHORTEST), _LONGEST)
-        results = Stage(call).run_on_side_stream(call.args, delay)
+        with baseline.running():
+            results = Stage(call).run_on_side_stream(call.args, delay)
         return [] if results is None else baseline.same_answer(results)
 
     return (
