@@ -10,6 +10,7 @@ from cupy.cuda import get_current_stream
 
 from optest import UsageError
 
+from ..cuda.capture import hold, is_capturing
 from .cudnn_graphs import Plan
 from .cudnn_tuning import choose_plan
 from .geometry import Array, Geometry
@@ -52,7 +53,8 @@ class CudnnProducts:
     def shortcut(self, geometry: Geometry, input: Array, filter: Array) -> Shortcut | None:
         """`output` with its decisions made, for arrays with these shapes, strides and dtypes.
 
-        There is none where arrays must be copied, and it returns None for arrays that it cannot take.
+        There is none where arrays must be copied, and it returns None for arrays that it cannot take and
+        during a capture.
         """
         channels_last = _is_channels_last(geometry, filter)
         state = device_state(device := input.data.device_id)
@@ -66,7 +68,7 @@ class CudnnProducts:
             first, second = input.data, filter.data
             if (first.ptr | second.ptr) % _ALIGNMENT:
                 return None
-            if not first.device_id == second.device_id == current_device() == device:
+            if not first.device_id == second.device_id == current_device() == device or is_capturing(device):
                 return None
             result = new_array(shape, dtype)
             launch(plan, first.ptr, second.ptr, result.data.ptr)
@@ -78,20 +80,20 @@ class CudnnProducts:
 class DeviceState:
     """One device's handle and plans. They run for one thread at a time, hence the lock."""
 
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
+    def __init__(self, device: int) -> None:
+        self.device, self.lock = device, threading.Lock()
         self.handle = cudnn.create_handle()
         self.plans: OrderedDict[_Fields, Plan] = OrderedDict()
 
     def launch(self, plan: Plan, first: int, second: int, result: int) -> None:
-        stream = get_current_stream().ptr
+        stream = get_current_stream(self.device).ptr
         with self.lock:
             if stream != self.handle.stream:
                 cudnn.set_stream(self.handle, stream)
             plan.run(self.handle.backend_handle, first, second, result)
 
     def add_plan(self, problem: Problem) -> Plan:
-        if get_current_stream().is_capturing():
+        if is_capturing(self.device):
             raise UsageError(
                 f"A convolution cannot choose its cuDNN plan while a CUDA graph is captured: {problem}. "
                 "Make the same call once before the capture."
@@ -108,12 +110,15 @@ class DeviceState:
 @cache
 def device_state(device: int) -> DeviceState:
     """`device` must be the current one, because a handle belongs to the device that it was made on."""
-    return DeviceState()
+    return DeviceState(device)
 
 
 def _compute(problem: _Fields, first: Array, second: Array, result: Array) -> Array:
     state = device_state(result.data.device_id)
     plan = state.plans.get(problem) or state.add_plan(Problem(*problem))
+    if is_capturing(state.device):
+        # The cache may evict the plan, and the kernels that cuDNN compiled for it would go with it.
+        hold(plan)
     state.launch(plan, first.data.ptr, second.data.ptr, result.data.ptr)
     return result
 

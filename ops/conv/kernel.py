@@ -8,6 +8,7 @@ import numpy as np
 
 from optest import UsageError
 
+from ..cuda.capture import capture_safe
 from .geometry import Array, Geometry, check_like, conv_geometry
 
 Shortcut = Callable[[Array, Array], Array | None]
@@ -62,7 +63,8 @@ class ConvKernel:
         return self.double_grads(geometry, input, filter, grad_out, *grad_grads)
 
     def output(self, geometry: Geometry, input: Array, filter: Array) -> Array:
-        return self._output(geometry, self._gated(geometry, input, input), filter)
+        with capture_safe(input):
+            return self._output(geometry, self._gated(geometry, input, input), filter)
 
     def shortcut(self, geometry: Geometry, input: Array, filter: Array) -> Shortcut | None:
         if geometry.is_empty or geometry.fuse_relu:
@@ -75,10 +77,12 @@ class ConvKernel:
         check_pair(self.op_type, "needs_grad", needs_grad)
         self._check_grad_out(geometry, grad_out)
         grad_input = grad_filter = None
-        if needs_grad[0]:
-            grad_input = self._gated(geometry, self._input_grad(geometry, grad_out, filter), input)
-        if needs_grad[1]:
-            grad_filter = self._filter_grad(geometry, grad_out, self._gated(geometry, input, input), filter)
+        with capture_safe(input):
+            if needs_grad[0]:
+                grad_input = self._gated(geometry, self._input_grad(geometry, grad_out, filter), input)
+            if needs_grad[1]:
+                gated = self._gated(geometry, input, input)
+                grad_filter = self._filter_grad(geometry, grad_out, gated, filter)
         return grad_input, grad_filter
 
     def double_grads(
@@ -91,19 +95,20 @@ class ConvKernel:
                 check_like(self.op_type, f"grad_grads[{index}]", given, like.shape, like.dtype)
         of_input, of_filter = grad_grads
         terms = []
-        if of_input is None:
-            grad_filter = self._zeros(filter.shape, filter)
-        else:
-            of_input = self._gated(geometry, of_input, input)
-            terms.append(self._output(geometry, of_input, filter))
-            grad_filter = self._filter_grad(geometry, grad_out, of_input, filter)
-        if of_filter is None:
-            grad_input = self._zeros(input.shape, input)
-        else:
-            terms.append(self.output(geometry, input, of_filter))
-            grad_input = self._gated(geometry, self._input_grad(geometry, grad_out, of_filter), input)
-        with np.errstate(all="ignore"):
-            total = sum(terms[1:], terms[0]) if terms else self._zeros(grad_out.shape, grad_out)
+        with capture_safe(input):
+            if of_input is None:
+                grad_filter = self._zeros(filter.shape, filter)
+            else:
+                of_input = self._gated(geometry, of_input, input)
+                terms.append(self._output(geometry, of_input, filter))
+                grad_filter = self._filter_grad(geometry, grad_out, of_input, filter)
+            if of_filter is None:
+                grad_input = self._zeros(input.shape, input)
+            else:
+                terms.append(self.output(geometry, input, of_filter))
+                grad_input = self._gated(geometry, self._input_grad(geometry, grad_out, of_filter), input)
+            with np.errstate(all="ignore"):
+                total = sum(terms[1:], terms[0]) if terms else self._zeros(grad_out.shape, grad_out)
         return total, grad_input, grad_filter
 
     def _output(self, geometry: Geometry, input: Array, filter: Array) -> Array:

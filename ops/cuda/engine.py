@@ -11,6 +11,7 @@ from optest import UsageError, as_dtype
 from . import checks, device
 from .arrays import Array
 from .broadcasting import Broadcast, Shape, broadcast, checked_axis
+from .capture import allocations_held, is_capturing
 from .planning import ADD_UP, View, axis_order, new_view, schedule
 from .source import PACK_BYTES, Functor, Instantiation, Structure, working_dtype
 
@@ -78,17 +79,22 @@ class ElementwiseKernel:
         except (AttributeError, TypeError, ValueError):
             checks.check_array_types(functor, inputs, buffers)
             raise
+        device_id = device.current() if views else 0
         allocators, launchers = self._plan(
             tuple(views),
             len(inputs),
-            device.current() if views else 0,
+            device_id,
             axis if type(axis) is int else checked_axis(self.name, axis),
             None if out_dtypes is None else checks.per_output(functor, "out_dtypes", out_dtypes),
             None if wanted is None else checks.per_output(functor, "wanted", wanted),
         )
         arrays = list(inputs)
-        for allocate in allocators:
-            arrays.append(allocate())
+        if is_capturing(device_id):
+            with allocations_held():
+                arrays += [allocate() for allocate in allocators]
+        else:
+            for allocate in allocators:
+                arrays.append(allocate())
         if buffers:
             checks.check_buffer_memory(self.name, dict(zip(functor.inputs, inputs, strict=True)), buffers)
             arrays[self._outputs] = buffers

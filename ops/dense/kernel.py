@@ -9,6 +9,7 @@ import numpy as np
 from optest import UsageError
 
 from ..conv.geometry import check_like
+from ..cuda.capture import capture_safe
 from .geometry import Array, Geometry, check_needs_grad, fc_geometry
 
 
@@ -19,10 +20,11 @@ def fc(
     """`input`, flattened to a matrix at `in_num_col_dims`, times `w`, plus `bias`; then the activation."""
     arrays = _array_library(input, w=w, bias=bias)
     geometry = fc_geometry(input, w, bias, in_num_col_dims, activation_type)
-    result = _affine(geometry, input, w, bias)
-    if geometry.relu:
-        result = arrays.where(result <= 0, result.dtype.type(0), result)
-    return _rounded(geometry, result, geometry.output_shape)
+    with capture_safe(input):
+        result = _affine(geometry, input, w, bias)
+        if geometry.relu:
+            result = arrays.where(result <= 0, result.dtype.type(0), result)
+        return _rounded(geometry, result, geometry.output_shape)
 
 
 @np.errstate(all="ignore")
@@ -42,20 +44,21 @@ def fc_grad(
     geometry = fc_geometry(input, w, bias, in_num_col_dims, activation_type)
     check_like("fc", "grad_out", grad_out, geometry.output_shape, geometry.dtype)
     check_needs_grad("fc", needs_grad, input, w, bias)
+    if geometry.relu and out is not None:
+        check_like("fc", "out", out, geometry.output_shape, geometry.dtype)
     rows, depth, width = geometry.rows, geometry.depth, geometry.width
-    grad = _wide(grad_out, rows, width)
-    if geometry.relu:
-        if out is not None:
-            check_like("fc", "out", out, geometry.output_shape, geometry.dtype)
-        result = _affine(geometry, input, w, bias) if out is None else _wide(out, rows, width)
-        grad = arrays.where(result <= 0, grad.dtype.type(0), grad)
-    grad_input = grad_w = grad_bias = None
-    if needs_grad[0]:
-        grad_input = _rounded(geometry, grad.dot(_wide(w, depth, width).T), input.shape)
-    if needs_grad[1]:
-        grad_w = _rounded(geometry, _wide(input, rows, depth).T.dot(grad), w.shape)
-    if bias is not None and needs_grad[2]:
-        grad_bias = _rounded(geometry, grad.sum(axis=0), bias.shape)
+    with capture_safe(input):
+        grad = _wide(grad_out, rows, width)
+        if geometry.relu:
+            result = _affine(geometry, input, w, bias) if out is None else _wide(out, rows, width)
+            grad = arrays.where(result <= 0, grad.dtype.type(0), grad)
+        grad_input = grad_w = grad_bias = None
+        if needs_grad[0]:
+            grad_input = _rounded(geometry, grad.dot(_wide(w, depth, width).T), input.shape)
+        if needs_grad[1]:
+            grad_w = _rounded(geometry, _wide(input, rows, depth).T.dot(grad), w.shape)
+        if bias is not None and needs_grad[2]:
+            grad_bias = _rounded(geometry, grad.sum(axis=0), bias.shape)
     return grad_input, grad_w, grad_bias
 
 

@@ -9,6 +9,7 @@ from optest import ArraySpec, Contract, Slot, UsageError, register_kernel, regis
 
 from ..casting import DTYPES
 from ..cuda.arrays import Array, check_one_place
+from ..cuda.capture import capture_safe
 from .shapes import Shape, flattened_shape, requested_shape
 
 __all__ = ["flatten_contiguous_range", "flatten_contiguous_range_grad", "reshape2", "reshape2_grad"]
@@ -51,8 +52,9 @@ def _with_xshape(x: Array, shape: Shape) -> tuple[Array, Array]:
 def _reshaped(x: Array, shape: Shape) -> Array:
     if isinstance(x, np.ndarray | np.generic):
         return np.asarray(x).reshape(shape)
-    # CuPy has no kernel that copies float8, so narrow types move as integers.
-    return x.view(f"u{x.itemsize}").reshape(shape).view(x.dtype) if x.itemsize < 4 else x.reshape(shape)
+    with capture_safe(x):
+        # CuPy has no kernel that copies float8, so narrow types move as integers.
+        return x.view(f"u{x.itemsize}").reshape(shape).view(x.dtype) if x.itemsize < 4 else x.reshape(shape)
 
 
 def _gradient(op_type: str, grad_out: Any, x: Array) -> Array:

@@ -27,6 +27,7 @@ def load_cudnn(monkeypatch):
     """A machine with one GPU, whose kernels return their library's name. Call it with cuDNN's version."""
     cuda = SimpleNamespace(
         runtime=SimpleNamespace(getDevice=lambda: 0),
+        get_current_stream=lambda device: SimpleNamespace(ptr=0),
         cublas=SimpleNamespace(getVersion=lambda handle: 130100),
         Device=lambda: SimpleNamespace(cublas_handle=0),
     )

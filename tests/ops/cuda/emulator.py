@@ -79,9 +79,12 @@ class HostArray:
 def emulated_cupy():
     if not _has_compiler():
         raise SkipTest("Running kernels on the host needs g++ 12 or later.")
-    runtime = SimpleNamespace(getDevice=lambda: DEVICE)
+    cuda = SimpleNamespace(
+        runtime=SimpleNamespace(getDevice=lambda: DEVICE),
+        get_current_stream=lambda device=DEVICE: SimpleNamespace(ptr=0),
+    )
     real = sys.modules.get("cupy")
-    sys.modules["cupy"] = SimpleNamespace(ndarray=HostArray, cuda=SimpleNamespace(runtime=runtime))
+    sys.modules["cupy"] = SimpleNamespace(ndarray=HostArray, cuda=cuda)
     try:
         with mock.patch.object(device, "load_kernel", _load_kernel):
             yield
