@@ -7,41 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from optest import ArraySpec, Contract, Unsupported, register_kernel, register_library, register_operator
+from optest import ArraySpec, Contract, register_kernel, register_library, register_operator
 
 from .geometry import ATTRS, DTYPES, Array, conv_geometry
 from .kernel import ConvKernel, Products
+from .libraries import cublas_version, cudnn_version, load_cudnn_dependencies
 from .unfolded import Unfolded
 
 KERNELS: dict[tuple[str, str | None], ConvKernel] = {}
 """By operator and library."""
 # Engines differ in whether they multiply the zeros of padding and strides, so in where a NaN shows.
 _FINITE = Contract(finite=True)
-_INSTALL = "Install optest[cuda13] or optest[cuda12]."
-
-
-def cudnn_version() -> tuple[int, ...]:
-    """The version of the cuDNN library that the frontend has loaded."""
-    try:
-        number = import_module("cudnn").backend_version()
-    except (ImportError, OSError, RuntimeError) as error:
-        raise Unsupported(f"cuDNN cannot be loaded ({error}). {_INSTALL}") from None
-    # cuDNN 9 gave the minor version a second digit: 8.9.7 is 8907 and 9.19.0 is 91900.
-    major, rest = divmod(number, 10000 if number >= 90000 else 1000)
-    return major, *divmod(rest, 100)
-
-
-def _cublas_version() -> tuple[int, ...]:
-    cuda = import_module("cupy").cuda
-    try:
-        number = cuda.cublas.getVersion(cuda.Device().cublas_handle)
-    except (ImportError, RuntimeError) as error:
-        raise Unsupported(f"cuBLAS cannot be loaded ({error}). {_INSTALL}") from None
-    major, rest = divmod(number, 10000)
-    return major, *divmod(rest, 100)
 
 
 def _load_cudnn() -> Products:
+    load_cudnn_dependencies()
     from .cudnn_products import CudnnProducts
 
     return CudnnProducts()
@@ -68,7 +48,7 @@ def _add_kernel(
 
 
 register_library("cudnn", place="cuda", version=cudnn_version, selected_by="use_cudnn")
-register_library("cublas", place="cuda", version=_cublas_version)
+register_library("cublas", place="cuda", version=cublas_version)
 
 for _name in ("conv2d", "depthwise_conv2d"):
     register_operator(

@@ -11,7 +11,7 @@ import pytest
 import optest
 import optest_ops
 from optest import places
-from optest_ops.conv import dispatch, registration
+from optest_ops.conv import dispatch, libraries, registration
 
 from . import test_conv2d
 
@@ -34,6 +34,7 @@ def load_cudnn(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(ndarray=DeviceArray, cuda=cuda))
     monkeypatch.setitem(places.PLACES, "cuda", replace(places.PLACES["cuda"], devices=lambda: ["A GPU"]))
     monkeypatch.setattr(dispatch, "CHECKED_CALLS", {})
+    monkeypatch.setattr(libraries, "load_cudnn_dependencies", lambda: None)
     for (_, library), kernel in registration.KERNELS.items():
         if library:
             backend = SimpleNamespace(output=lambda *_, name=library: name, shortcut=lambda *_: None)
@@ -62,7 +63,7 @@ def skip_reasons(test_class):
 )
 def test_version_numbers(load_cudnn, number, version):
     load_cudnn(number)
-    assert registration.cudnn_version() == version
+    assert libraries.cudnn_version() == version
 
 
 @pytest.mark.parametrize("function", [optest_ops.conv2d, optest_ops.depthwise_conv2d])
