@@ -2,7 +2,8 @@
 
 import threading
 from collections import OrderedDict
-from functools import cache
+from functools import cache, cached_property
+from typing import Any
 
 import cudnn
 import cupy
@@ -12,9 +13,11 @@ from optest import UsageError
 
 from ..cuda.capture import hold, is_capturing
 from .cudnn_graphs import Plan
+from .cudnn_support import require_card
 from .cudnn_tuning import choose_plan
 from .geometry import Array, Geometry
 from .kernel import Shortcut
+from .libraries import cudnn_version
 from .problem import Problem, evenly_padded
 
 _ALIGNMENT = 16
@@ -82,8 +85,12 @@ class DeviceState:
 
     def __init__(self, device: int) -> None:
         self.device, self.lock = device, threading.Lock()
-        self.handle = cudnn.create_handle()
         self.plans: OrderedDict[_Fields, Plan] = OrderedDict()
+
+    @cached_property
+    def handle(self) -> Any:
+        # Made with the first plan, because making one fails on a card that `add_plan` would refuse.
+        return cudnn.create_handle()
 
     def launch(self, plan: Plan, first: int, second: int, result: int) -> None:
         stream = get_current_stream(self.device).ptr
@@ -93,6 +100,8 @@ class DeviceState:
             plan.run(self.handle.backend_handle, first, second, result)
 
     def add_plan(self, problem: Problem) -> Plan:
+        capability = int(cupy.cuda.Device(self.device).compute_capability)
+        require_card(capability, cudnn_version(), problem.geometry.dtype)
         if is_capturing(self.device):
             raise UsageError(
                 f"A convolution cannot choose its cuDNN plan while a CUDA graph is captured: {problem}. "
@@ -109,7 +118,7 @@ class DeviceState:
 
 @cache
 def device_state(device: int) -> DeviceState:
-    """`device` must be the current one, because a handle belongs to the device that it was made on."""
+    """Use it while `device` is the current one, because a handle belongs to the device that made it."""
     return DeviceState(device)
 
 

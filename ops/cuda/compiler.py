@@ -5,12 +5,16 @@ CuPy's own compile flushes subnormals to zero and needs a GPU. This route does n
 
 import hashlib
 import os
+import re
 import tempfile
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from optest import Unsupported
+
+# How a source refuses a card: an `#error` with these words, under a test of `__CUDA_ARCH__`.
+_REFUSAL = re.compile(r"#error directive: (.* needs compute capability [\d.]+ or later)")
 
 
 class CompileError(Exception):
@@ -26,7 +30,8 @@ def cache_directory() -> Path:
 def compile_source(source: str, arch: str = "sm_90", *, toolkit_headers: bool = False) -> bytes:
     """The cubin of `source`, compiled now. No GPU is needed.
 
-    `toolkit_headers` lets the source include the toolkit's headers, such as cuda_fp16.h.
+    `toolkit_headers` lets the source include the toolkit's headers, such as cuda_fp16.h. Raises
+    `Unsupported` if NVRTC or the source rules `arch` out, and `CompileError` if the source is wrong.
     """
     from cuda.core import Program, ProgramOptions
     from cuda.pathfinder import find_nvidia_header_directory
@@ -41,7 +46,28 @@ def compile_source(source: str, arch: str = "sm_90", *, toolkit_headers: bool = 
         # cuda-core does not export the class of its compile errors.
         if type(error).__name__ != "NVRTCError":
             raise
+        if reason := _unsupported_reason(arch, str(error)):
+            raise Unsupported(reason) from None
         raise CompileError(f"NVRTC could not compile the kernel for {arch}. {error}") from None
+
+
+def _unsupported_reason(arch: str, log: str) -> str | None:
+    """Why a compilation failed, if the card is the cause."""
+    from cuda.bindings import nvrtc
+
+    # As major * 10 + minor. A letter may follow, as in sm_90a.
+    capability = int(re.sub(r"\D", "", arch))
+    (_, supported), (_, major, minor) = nvrtc.nvrtcGetSupportedArchs(), nvrtc.nvrtcVersion()
+    compiler, card = f"NVRTC {major}.{minor}", f"this card has {capability / 10}"
+    if capability < min(supported):
+        return (
+            f"{compiler} needs compute capability {min(supported) / 10} or later, but {card}. "
+            "An older CUDA compiles for older cards."
+        )
+    if capability not in supported:
+        return f"{compiler} does not know compute capability {capability / 10}. Install a CUDA that does."
+    refusal = _REFUSAL.search(log)
+    return f"{refusal[1]}, but {card}." if refusal else None
 
 
 def cached_cubin(source: str, arch: str = "sm_90", *, toolkit_headers: bool = False) -> Path:

@@ -1,5 +1,10 @@
 // Single instructions. The toolkit's headers have them too, but take ten times as long to compile.
 
+// __grid_constant__, with which the kernels take their geometry, came with Volta.
+#if __CUDA_ARCH__ < 700
+#error The elementwise engine needs compute capability 7.0 or later
+#endif
+
 #define INLINE __device__ __forceinline__
 
 INLINE float float_from_half(unsigned short bits) {

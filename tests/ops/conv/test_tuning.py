@@ -10,7 +10,7 @@ pytest.importorskip("cupy")
 pytest.importorskip("cudnn")
 
 import optest
-from optest_ops.conv import cudnn_tuning, depthwise_plan, probe, transposed_plan
+from optest_ops.conv import cudnn_products, cudnn_tuning, depthwise_plan, probe, transposed_plan
 from optest_ops.conv.geometry import conv_geometry
 from optest_ops.conv.problem import Problem
 from optest_ops.cuda.compiler import compile_source
@@ -20,6 +20,10 @@ class FakePlan(NamedTuple):
     microseconds: float
     error_in_limits: float = 0
     fits: bool = True
+
+
+class CudnnReached(Exception):
+    pass
 
 
 class FakeProbe:
@@ -81,6 +85,33 @@ def test_the_most_precise_plan_serves_when_all_just_miss(choose):
 def test_no_good_plan_is_an_error(choose, plans):
     with pytest.raises(RuntimeError, match=r"float16 input of shape \(8, 8, 64, 64\).* Pass use_cudnn=False"):
         choose(*plans)
+
+
+@pytest.mark.parametrize(
+    ("capability", "version", "dtype", "reason"),
+    [
+        ("75", (9, 19, 0), "bfloat16", r"in bfloat16 needs compute capability 8\.0 or later, .* has 7\.5"),
+        ("70", (9, 11, 0), "float32", r"cuDNN 9\.11\.0 needs compute capability 7\.5 or later, .* has 7\.0"),
+        ("61", (9, 10, 2), "float32", None),
+        ("75", (9, 19, 0), "float16", None),
+        ("80", (9, 19, 0), "bfloat16", None),
+        ("120", (9, 19, 0), "bfloat16", None),
+    ],
+)
+def test_a_card_too_old_for_cudnn_is_refused_before_cudnn_is_called(
+    monkeypatch, capability, version, dtype, reason
+):
+    def create_handle():
+        raise CudnnReached
+
+    card = SimpleNamespace(compute_capability=capability)
+    monkeypatch.setattr("cupy.cuda.Device", lambda device: card)
+    monkeypatch.setattr("cudnn.create_handle", create_handle)
+    monkeypatch.setattr(cudnn_products, "cudnn_version", lambda: version)
+    monkeypatch.setattr(cudnn_products, "is_capturing", lambda device: False)
+    problem = Problem("output", geometry_of((1, 1, 3, 3), (1, 1, 3, 3), dtype), False)
+    with pytest.raises(optest.Unsupported if reason else CudnnReached, match=reason):
+        cudnn_products.DeviceState(0).add_plan(problem)
 
 
 def test_the_probe_and_the_transpositions_compile():

@@ -2,8 +2,10 @@
 
 import pytest
 
+import optest
 from optest_ops import ElementwiseKernel, casting, elementwise
 from optest_ops.cuda import compiler
+from optest_ops.cuda.source import Structure
 from optest_ops.elementwise.functors import COUNT_ZEROS
 
 pytest.importorskip("cuda.core", reason="Compiling CUDA kernels needs cuda-core and NVRTC.")
@@ -65,3 +67,33 @@ def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch):
 def test_bfloat16_compiles_for_a_card_with_no_instructions_for_it():
     dense = next(casting.cuda_kernel().instantiations(["float32", "bfloat16"]))
     assert compiler.compile_source(dense.source(), "sm_75").startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("structure", Structure)
+@pytest.mark.parametrize("capability", [35, 52, 61, 70, 75])
+def test_an_old_card_gets_a_kernel_or_the_reason_why_not(capability, structure):
+    from cuda.bindings import nvrtc
+
+    backward = elementwise.OPERATORS["elementwise_pow"].kernels.backward
+    source = next(i for i in backward.instantiations(["bfloat16"] * 5) if i.structure is structure).source()
+    oldest = min(nvrtc.nvrtcGetSupportedArchs()[1])
+    if capability >= max(oldest, 70):
+        assert compiler.compile_source(source, f"sm_{capability}").startswith(b"\x7fELF")
+        return
+    needs = f"NVRTC .* {oldest / 10}" if capability < oldest else "The elementwise engine .* 7.0"
+    with pytest.raises(optest.Unsupported, match=f"^{needs} or later, but this card has {capability / 10}"):
+        compiler.cached_cubin(source, f"sm_{capability}")
+
+
+def test_a_card_newer_than_the_compiler_is_unsupported():
+    with pytest.raises(optest.Unsupported, match=r"does not know compute capability 99\.0"):
+        compiler.compile_source(TINY, "sm_990")
+
+
+def test_a_source_may_refuse_a_card():
+    source = f"#if __CUDA_ARCH__ < 900\n#error Tiny needs compute capability 9.0 or later\n#endif\n{TINY}"
+    assert compiler.compile_source(source, "sm_90")
+    with pytest.raises(optest.Unsupported, match=r"^Tiny needs .* 9\.0 or later, but this card has 8\.6\.$"):
+        compiler.compile_source(source, "sm_86")
+    with pytest.raises(compiler.CompileError, match="Something else"):
+        compiler.compile_source("#error Something else", "sm_86")
