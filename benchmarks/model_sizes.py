@@ -51,9 +51,14 @@ def cross_entropy(logits, labels):
 
 
 def flash_attention(q, k, v):
-    # It faults on a view that starts one element in.
-    aligned = (x if x.data_ptr() % 16 == 0 else x.clone() for x in (q, k, v))
-    return functional.scaled_dot_product_attention(*aligned, is_causal=True)
+    def aligned(x):
+        return x if x.data_ptr() % 16 == 0 else x.clone()
+
+    # It ends the CUDA context on a view that starts one element in.
+    output = functional.scaled_dot_product_attention(*map(aligned, (q, k, v)), is_causal=True)
+    if output.requires_grad:
+        output.register_hook(aligned)
+    return output
 
 
 # The kernel, its reference, and each input's shape. A number stands for labels below it.

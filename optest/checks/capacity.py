@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from ..calls.call import Call
 from ..errors import UsageError, is_out_of_memory
 from ..numerics.arrays import size_of
-from ..results.records import show_progress
+from ..results.records import progress_hint
 
 _BYTES_PER_ELEMENT = {False: 24, True: 44}
 """Of the inputs, for an output and for a gradient check: the least that their wide copies and runs take."""
@@ -26,8 +26,10 @@ def within_memory(call: Call, gradient: bool) -> Iterator[None]:
                 f"{start}: its {elements:,} input elements need {elements * each / 1e9:.1f} GB or more, and "
                 f"{free / 1e9:.1f} GB is free. Inputs of up to about {free // each // 2:,} elements would fit."
             )
-        if wide.device.place != kernel.device.place:
-            show_progress(f"on the host (a {kernel.framework.name} reference would be far quicker)", 0, 1)
+    travels = elements >= _WORTH_ASKING and kernel.device.place == "cuda" != wide.device.place
+    token = progress_hint.set(
+        f" on the host (a {kernel.framework.name} reference would be far quicker)" * travels
+    )
     try:
         with kernel.framework.computing(kernel.device), wide.framework.computing(wide.device):
             yield
@@ -38,3 +40,5 @@ def within_memory(call: Call, gradient: bool) -> Iterator[None]:
             f"{start}, with {elements:,} input elements and the reference's own arrays in float64. "
             f"Halve a batch size, for about {elements // 2:,} elements, until it fits."
         ) from None
+    finally:
+        progress_hint.reset(token)

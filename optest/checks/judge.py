@@ -26,10 +26,10 @@ from ..numerics.arrays import (
 from ..numerics.bits import crude_rounding
 from ..numerics.compare import Comparison, Limits, accepts_zeros, allowed_error, compare, errors
 from ..numerics.dtypes import FLOAT32, is_inexact, widen
-from ..numerics.lasting import LASTING, resolution
+from ..numerics.lasting import lasting_limit, resolution
 from ..numerics.limits import WORST, counted, least_limits, unit_spread, widened_by, with_room_for_few
-from ..numerics.rounding import Rounding
-from ..numerics.tolerances import Standard
+from ..numerics.rounding import Rounding, sum_drift
+from ..numerics.tolerances import Standard, step_error
 from ..results.findings import Finding, Unfair, cannot_fail, outside_domain, value_finding
 from ..results.records import show_progress
 from .redraws import redrawn_findings
@@ -45,6 +45,8 @@ _ORDINARY_RUNS, _FAR = 16, 3
 _SAMPLE = 2**14
 _HOPELESS = 1 / 8
 """With this share of elements wrong after four runs, more runs would change nothing."""
+_USUALLY_STUCK = 0.45
+"""In spreads, for the resolution: the part of honest rounding that lasts is measured only near a failure."""
 _ILL_CONDITIONED = 16
 """Runs that move a result by this many roundings are looked into."""
 LATER_MARGIN = 2
@@ -151,8 +153,8 @@ class Judge:
     def finding(self, k: int, actual: Array, result: Comparison, complaint: str = "") -> Finding:
         return value_finding(self.call.results.name(k), actual, self.limits[k], result, complaint)
 
-    def worst(self, k: int) -> float:
-        return self._latest[k][1].worst
+    def comparison(self, k: int) -> Comparison:
+        return self._latest[k][1]
 
     def refine_fully(self, k: int) -> None:
         for _ in self._stages[k]:
@@ -326,15 +328,22 @@ class Judge:
         if standard.tolerance.given():
             return 1 / (np.abs(sampled.expected) / allowed_error(sampled)).max(initial=0)
         # What the spreads would have grown to by the last run, as the range of a normal sample does.
-        growth = (np.log(2 * _ORDINARY_RUNS) / np.log(2 * min(runs, _ORDINARY_RUNS))) ** 0.6
+        growth = (np.log(2 * _ORDINARY_RUNS) / np.log(2 * min(runs, _ORDINARY_RUNS))) ** 0.75
+        limit = lasting_limit(max(1, sampled.expected.size), _USUALLY_STUCK)
         grown = np.where(sampled.magnitude > np.abs(sampled.expected), growth, 1) * sampled.magnitude
-        return resolution(sampled.expected / grown / unit_spread(standard), LASTING)
+        return resolution(sampled.expected / grown / unit_spread(standard), limit)
 
 
 def first_limits(wanted: Expected, standard: Standard) -> Limits:
     size = wanted.terms
     if size is not None:
-        size = namespace(size).maximum(size, wanted.noise / unit_spread(standard))
+        xp, spread = namespace(size), unit_spread(standard)
+        drifts = (
+            0 if standard.precision == "float64" else sum_drift(wanted.count) / step_error(standard.precision)
+        )
+        size = xp.maximum(
+            xp.maximum(size, abs(wanted.values)) * xp.clip(drifts + 0 * size, 1, None), wanted.noise / spread
+        )
     return replace(least_limits(wanted.values, standard, size), low=wanted.low, high=wanted.high)
 
 

@@ -7,9 +7,11 @@ from dataclasses import replace
 from ..calls.call import Call
 from ..numerics.arrays import Values, dtype_of
 from ..numerics.dtypes import FLOAT16
-from ..numerics.limits import WORST
 from ..numerics.tolerances import step_error
 from ..results.findings import Finding, Unfair
+
+_PLAUSIBLE = 4
+"""A kernel that is further out than this, by the coarser precision's limits, is not tried against them."""
 
 
 def with_precision_advice(
@@ -24,7 +26,7 @@ def with_precision_advice(
     half = "float16" if FLOAT16 in call.float_dtypes() else "tf32"
     for precision in ("float32", half, "bfloat16"):
         gain = step_error(precision) / own
-        if gain <= 1 or max(finding.tolerance_used for finding in findings) > WORST * gain:
+        if gain <= 1 or max(finding.tolerance_used for finding in findings) > _PLAUSIBLE * gain:
             continue
         earlier = call.contract.precision if isinstance(call.contract.precision, Mapping) else {}
         for_all = isinstance(call.contract.precision, str) or len(failing) == len(results)

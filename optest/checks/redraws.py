@@ -9,7 +9,7 @@ import numpy as np
 
 from ..inputs.changes import redrawn
 from ..numerics.arrays import Values, beside, norm, sample
-from ..numerics.compare import Comparison, errors, find_worst
+from ..numerics.compare import Comparison, errors
 from ..numerics.dtypes import is_inexact, widen
 from ..numerics.lasting import LASTING_ALONE, lasting_limit, least_errors, shared_error
 from ..numerics.limits import WORST, unit_spread
@@ -101,8 +101,8 @@ def _draw(judge: "Judge", number: int) -> Values:
 
 def _watch(judge: "Judge", k: int, actual: np.ndarray) -> _Watched:
     bounds, positions = judge.limits[k], judge.counted(k)
-    if judge.positions(k).size < np.prod(actual.shape) and judge.worst(k) * WORST > LASTING_ALONE:
-        positions = np.union1d(positions, [find_worst(beside(actual, bounds.expected), bounds).position])
+    if judge.positions(k).size < np.prod(actual.shape) and judge.comparison(k).worst * WORST > LASTING_ALONE:
+        positions = np.union1d(positions, [judge.comparison(k).position])
     sampled = bounds.at(positions)
     return _Watched(positions, [errors(widen(sample(actual, positions)), sampled)], [sampled.expected])
 

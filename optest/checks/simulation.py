@@ -14,7 +14,7 @@ from ..numerics.tolerances import TOLERANCES, step_error
 
 LARGE = 2**18
 """Elements, from which a run's time goes on arithmetic and not on calls."""
-_UNTRACED = "The true function's steps could not be traced, so only its inputs and outputs were rounded."
+UNTRACED = "The true function's steps could not be traced, so only its inputs and outputs were rounded."
 
 
 class Expected(NamedTuple):
@@ -26,6 +26,8 @@ class Expected(NamedTuple):
     terms: Array = None
     """The norm of the terms that each value is the sum of."""
     noise: Array = None
+    count: Array = None
+    """How many outputs each element reaches, which a backward has to add up."""
 
 
 class Truth(Protocol):
@@ -74,7 +76,7 @@ class Simulator:
                     (tape or []).clear()
                     return self.simulated(args, precision, rounding, narrow, tape)
                 if not seen and not self._noted and any(y is not None and size_of(y) for y in results):
-                    self.call.record.note(_UNTRACED)
+                    self.call.record.note(UNTRACED)
                 self._origins[precision], self._traced, self._noted = origins, traced, self._noted or seen
                 return results
         return None

@@ -20,6 +20,7 @@ PERIOD = 262_139
 _SAMPLE_SIZE = 4096
 # A block's temporaries stay in a CPU's cache. On a GPU, a block must outlast the launch of its kernels.
 _HOST_BLOCK, _DEVICE_BLOCK = 2**16, 2**26
+_KEPT_INDICES = 32
 _MODULES = {"torch": "torch", "cupy": "cupy", "jax": "jax.numpy", "jaxlib": "jax.numpy"}
 
 
@@ -168,12 +169,27 @@ def sample(array: Array, positions: np.ndarray | None = None) -> np.ndarray:
     positions = sample_positions(total) if positions is None else positions
     if total <= max(len(positions), _SAMPLE_SIZE):
         return on_host(array).reshape(-1)[positions]
-    return on_host(array[tuple(beside(axis, array) for axis in np.unravel_index(positions, array.shape))])
+    if namespace(array) is np and array.flags.c_contiguous:
+        return array.reshape(-1).take(positions)
+    key = positions.tobytes(), tuple(array.shape), type(array), str(array.device)
+    if key not in _INDICES:
+        if len(_INDICES) >= _KEPT_INDICES:
+            _INDICES.clear()
+        _INDICES[key] = tuple(beside(axis, array) for axis in np.unravel_index(positions, array.shape))
+    return on_host(array[_INDICES[key]])
+
+
+_INDICES: dict[Any, Index] = {}
+"""On their devices, since sending them takes longer than using them."""
 
 
 def finite_or(array: Array, value: float) -> Array:
+    """It may be `array` itself."""
     xp = namespace(array)
-    return xp.where(xp.isfinite(array), array, value)
+    if xp.__name__ == "torch" and array.is_floating_point():
+        return array.nan_to_num(value, value, value)
+    finite = xp.isfinite(array)
+    return array if xp is np and finite.all() else xp.where(finite, array, value)
 
 
 def norm(values: Array) -> float:

@@ -23,6 +23,8 @@ from .arrays import (
 from .dtypes import FLOAT8, FLOAT16, FLOAT64, convert, is_inexact, limits, widen
 from .tolerances import TOLERANCES, Standard, Tolerance, coarsest
 
+_NOTABLE = 0.4
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -81,6 +83,8 @@ class Comparison(NamedTuple):
     wrong: int = 0
     worst: float = 0.0
     aggregate: float = 0.0
+    position: int = 0
+    """Flat, of the worst element. It is looked for only if that is a fair part of the way to its limit."""
 
     @property
     def used(self) -> float:
@@ -94,39 +98,55 @@ class Comparison(NamedTuple):
 @np.errstate(all="ignore")
 def compare(actual: Array, bounds: Limits, block_size: int | None = None) -> Comparison:
     """`actual` has the shape of the expected array, and lies beside it."""
-    total, wrong, worst, squares = size_of(actual), 0, 0.0, 0.0
-    for block in blocks(actual, block_size) if total else ():
+    xp, result, squares, start = namespace(actual), Comparison(size_of(actual)), 0.0, 0
+    for block in blocks(actual, block_size) if result.total else ():
         found, part = actual[block], bounds.part(block)
-        most, block_squares = _screen(found, part)
-        if not most <= 1:
+        scaled, limit, most, block_squares = _screen(found, part)
+        # In a table, an element's limit is not in proportion to its yardstick, so the screen only bounds it.
+        if not (most <= 1 or (most < math.inf and bounds.magnitude is not None)):
             error = abs(errors(found, part))
-            shares, xp = _shares(found, error, part), namespace(error)
-            most, wrong = float(shares.max()), wrong + int(xp.count_nonzero(shares > 1))
-            scaled = xp.nan_to_num(error / _yardstick(part), nan=0, posinf=0).reshape(-1)
-            block_squares = float(xp.dot(scaled, scaled))
-        worst, squares = max(worst, most), squares + block_squares
+            scaled, limit = _shares(found, error, part).reshape(-1), 1
+            error = finite_or(error / _yardstick(part), 0).reshape(-1)
+            most, block_squares = float(scaled.max()), float(xp.dot(error, error))
+        if most > 1:
+            result = result._replace(wrong=result.wrong + int(xp.count_nonzero(abs(scaled) > limit)))
+        if most > result.worst:
+            wanted = most > 1 or (most > _NOTABLE and bounds.magnitude is not None)
+            result = result._replace(worst=most, position=start + int(abs(scaled).argmax()) if wanted else 0)
+        squares, start = squares + block_squares, start + size_of(found)
+        del scaled
     if bounds.standard.tolerance.given() or not is_inexact(bounds.standard.storage):
-        return Comparison(total, wrong, worst)
-    return Comparison(
-        total, wrong, worst, math.sqrt(squares / max(1, total * bounds.nonzero)) / bounds.aggregate
+        return result
+    return result._replace(
+        aggregate=math.sqrt(squares / max(1, result.total * bounds.nonzero)) / bounds.aggregate
     )
 
 
-def _screen(actual: Array, bounds: Limits) -> tuple[float, float]:
-    """In few passes: a bound on the worst share, and the sum of squares. NaN leaves it to the full rule."""
-    standard, xp = bounds.standard, namespace(actual)
+def _screen(actual: Array, bounds: Limits) -> tuple[Array, float, float, float]:
+    """In few passes: flat scaled errors, their limit, the worst share of it, and the sum of their squares.
+
+    NaN for those leaves it to the full rule.
+    """
+    standard, xp, asked = bounds.standard, namespace(actual), bounds.standard.tolerance.given()
     unusual = standard.storage in FLOAT8 or not is_inexact(standard.storage) or bounds.low is not None
-    if unusual or standard.tolerance.max_ulp is not None:
-        return math.nan, math.nan
+    if unusual or "max_ulp" in asked or (asked and bounds.magnitude is not None):
+        return None, math.nan, math.nan, math.nan
     dtype = working_dtype(actual, bounds.expected)
     bounds = replace(bounds, expected=cast(bounds.expected, dtype))
     scaled = cast(actual, dtype) - bounds.expected
     scaled = abs(scaled) if dtype.kind == "c" else scaled
-    scaled /= allowed_error(bounds) if standard.tolerance.given() else _yardstick(bounds)
+    scaled /= allowed_error(bounds) if asked else _yardstick(bounds)
     scaled = scaled.reshape(-1)
     high, low, squares = xp.stack([scaled.max(), scaled.min(), xp.dot(scaled, scaled)]).tolist()
-    least = min(bounds.relative, bounds.absolute / bounds.floor) if bounds.floor else bounds.relative
-    return max(high, -low) / (1 if standard.tolerance.given() else least), squares
+    limit = (
+        1
+        if asked
+        else min(bounds.relative, bounds.absolute / bounds.floor)
+        if bounds.floor
+        else bounds.relative
+    )
+    # Not every framework's maximum passes NaN on.
+    return scaled, limit, max(high, -low) / limit if math.isfinite(squares) else math.nan, squares
 
 
 def _magnitude(bounds: Limits, floor: float = 0.0) -> Array:

@@ -13,6 +13,7 @@ from .arrays import (
     blockwise,
     cast,
     dtype_of,
+    finite_or,
     namespace,
     on_host,
     quantile,
@@ -50,7 +51,7 @@ def least_limits(expected: Array, standard: Standard, size: Array = None) -> Lim
 
     def magnitude(values: Array) -> Array:
         xp = namespace(values)
-        return xp.clip(xp.nan_to_num(abs(cast(values, dtype)), nan=0, posinf=0), least, None)
+        return xp.clip(finite_or(abs(cast(values, dtype)), 0), least, None)
 
     sizes = blockwise(magnitude, expected if size is None else size)
     return Limits(standard, expected, WORST * spread, 0, AGGREGATE * spread, magnitude=sizes)
@@ -66,7 +67,7 @@ def widened_by(bounds: Limits, run: Array, base: Array, weight: float = 1.0) -> 
 
     def moved(run: Array, base: Array) -> Array:
         # A run that leaves the reference's domain says nothing.
-        return xp.nan_to_num(abs(cast(run, dtype) - cast(base, dtype)) * scale, nan=0, posinf=0)
+        return finite_or(abs(cast(run, dtype) - cast(base, dtype)) * scale, 0)
 
     if bounds.magnitude is None:
         return replace(bounds, magnitude=blockwise(moved, run, base))

@@ -11,7 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import PERIOD, Array, beside, blockwise, cast, dtype_of, is_mutable, namespace, repeated, size_of
+from .arrays import (
+    PERIOD,
+    Array,
+    beside,
+    blockwise,
+    cast,
+    dtype_of,
+    is_mutable,
+    namespace,
+    repeated,
+    sample,
+    size_of,
+)
 from .dtypes import FLOAT32, FLOAT64, unit_roundoff
 
 
@@ -63,6 +75,8 @@ _FINE_ROUNDINGS = 4
 """Of float32, in each step towards an angle or a table, which a kernel may take with a fast `pow`."""
 _TERMS_PER_TRUNCATION, _MOST_TRUNCATIONS = 16, 4096
 """A matrix unit adds this many products at once, and truncates the total. A longer sum is split up."""
+_MANY_ZEROS = 1 / 4
+"""With a smaller share of zeros, finding them is not worth its passes."""
 _HIDDEN_ROUNDINGS = 2
 """For all the steps of a function that no tracer sees into: four, added in quadrature."""
 
@@ -237,7 +251,12 @@ def _drift(name: str, operands: Sequence[Array], results: Sequence[Array]) -> fl
         lengths = {length for operand in operands for length in operand.shape}
         terms = max(terms, 1, *(lengths - set(results[0].shape) or lengths))
     truncations = min(terms / _TERMS_PER_TRUNCATION, _MOST_TRUNCATIONS) if name in _PRODUCTS else 0
-    return _SINGLE * max(2 * math.sqrt(terms), truncations)
+    return max(sum_drift(terms), _SINGLE * truncations)
+
+
+def sum_drift(terms: Any) -> Any:
+    """The same for a sum of so many terms, added one by one."""
+    return 2 * _SINGLE * terms**0.5
 
 
 def _exact_elements(
@@ -250,7 +269,7 @@ def _exact_elements(
         return whole if origin < Origin.WHOLE else whole & (abs(result) * unit <= 1)
     if name in _ADDITIONS:
         # Adding zero is how the gradients of slices are put together.
-        zeros = [flags for flags in (operand == 0 for operand in operands) if flags.any()]
+        zeros = [x == 0 for x in operands if size_of(x) and np.mean(sample(x) == 0) > _MANY_ZEROS]
         return zeros[0] | zeros[-1] if zeros else None
     return None
 

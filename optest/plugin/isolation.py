@@ -13,7 +13,7 @@ from .options import Options, seconds
 RERUNS_A_CRASH = ("loadfile", "loadscope", "loadgroup")
 """The xdist modes that hand the test that killed a worker to the next worker."""
 _PYTEST_FOLDERS = tuple(f"{os.sep}{name}{os.sep}" for name in ("_pytest", "pluggy", "unittest"))
-_HARNESS = f"{Path(__file__).parents[1]}{os.sep}", f"{os.sep}hypothesis{os.sep}"
+_HARNESS = f"{Path(__file__).parents[1]}{os.sep}", f"{os.sep}hypothesis{os.sep}", "_ufunc_config.py"
 
 
 def ask_for_workers(config: pytest.Config) -> None:

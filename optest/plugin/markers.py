@@ -54,7 +54,7 @@ def kind_of(place: Any) -> Any:
 
 def _is_op_test(cls: type) -> bool:
     # Asking the package for OpTest would import it, and NumPy with it.
-    return issubclass(cls, getattr(sys.modules.get("optest.op_test"), "OpTest", ()))
+    return issubclass(cls, getattr(sys.modules.get("optest.api.op_test"), "OpTest", ()))
 
 
 def _class_dtype(cls: type) -> str | None:

@@ -1,6 +1,7 @@
 """What each check did, as plain data, for whoever listens."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -45,6 +46,8 @@ class Record:
 
 
 record_listeners: list[Callable[[Record], None]] = []
+progress_hint: ContextVar[str] = ContextVar("progress_hint", default="")
+"""Follows the name of each activity."""
 progress_listeners: list[Callable[[str, int, int], None]] = []
 
 
@@ -55,4 +58,4 @@ def publish(record: Record) -> None:
 
 def show_progress(activity: str, done: int, total: int) -> None:
     for listener in progress_listeners:
-        listener(activity, done, total)
+        listener(activity + progress_hint.get(), done, total)

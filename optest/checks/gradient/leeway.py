@@ -40,18 +40,19 @@ def across_kinks(
     a round puts one in the lead.
     """
     xp, wrong, idle = namespace(actual), unexplained(actual, bounds), 0
-    count = int(xp.count_nonzero(wrong))
+    count, found = int(xp.count_nonzero(wrong)), False
     for number in range(_ROUNDS):
         if not count or idle >= (_LEAST_PATIENCE if hurried else _PATIENCE):
             return bounds, False
         for gradient in nearby(wrong if number % 2 else None):
             gradient = cast(gradient, dtype_of(bounds.expected))
             if (kinked := jumped(bounds, gradient)).any():
+                found = True
                 if dtype_of(gradient).kind == "c":
                     bounds = bounds.excusing(kinked)
                 else:
                     bounds = bounds.allowing(*[xp.where(kinked, gradient, bounds.expected)] * 2)
-        if bounds.low is None:
+        if not found:
             return bounds, False
         wrong, before = unexplained(actual, bounds), count
         count = int(xp.count_nonzero(wrong))
@@ -75,7 +76,7 @@ def with_saturation(actual: Array, bounds: Limits, size_at: Callable[[float], Ar
             half,
             quarter,
         )
-        if not (dying if number < _LEAST_HALVINGS else dying & wrong).any():
+        if not (dying if number < _LEAST_HALVINGS and not wrong.any() else dying & wrong).any():
             break
     return replace(bounds, magnitude=xp.maximum(bounds.magnitude, _KNEE * knee))
 

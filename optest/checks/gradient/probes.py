@@ -141,14 +141,13 @@ class Probes:
                     self._total(half) / abs(length) + unbounded,
                     size / abs(length),
                     self._part_noise / abs(length),
+                    self._total(1.0 * (terms != 0)) / plan.size,
                 ]
         values, *rest = (xp.stack(column) for column in zip(*columns, strict=True))
         if values_only:
             return Expected(values)
-        half, size, noise = rest
-        return Expected(
-            values, *((values - half, values + half) if half.any() else (None, None)), size, noise
-        )
+        half, *sizes = rest
+        return Expected(values, *((values - half, values + half) if half.any() else (None, None)), *sizes)
 
     def _direction(self, starts: np.ndarray, size: int) -> tuple[Array, Array, Array]:
         xp, first = namespace(self.x), beside(starts[:, None], self.x)

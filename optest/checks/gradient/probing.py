@@ -16,7 +16,7 @@ from ...numerics.tolerances import Standard, Tolerance, step_error
 from ...results.findings import Finding, value_finding
 from ..judge import Judge, Rerun, Verdicts, first_limits
 from ..simulation import Expected, Simulator
-from .leeway import across_kinks, unexplained, with_overflowing_terms, with_saturation
+from .leeway import across_kinks, is_excused, unexplained, with_overflowing_terms, with_saturation
 from .loss import Survey
 from .probes import Measurements, Plan, Probes
 from .ties import probed_tie_findings
@@ -32,8 +32,8 @@ _SUSPECT, _SUSPECTS, _BRANCHES = 3, 2, 6
 """From how many usual errors a group is looked into, how many are in each part, and into how many it is cut."""
 _MESSAGE_PROBES, _MESSAGE_ELEMENTS = 512, 2**14
 _FIXED_RUNS, _CLEAR_OF_NOISE = 6, 16
-_SHORTER, _OFF_TIES = 61, 16
-"""Than the usual step: one that shows jumps and poles, and a move that leaves a tie behind."""
+_SHORTER, _OFF_TIES = (61, 2903), 16
+"""Than the usual step: those that show jumps and poles, and a move that leaves a tie behind."""
 
 
 class _MeasuredJudge(Judge):
@@ -82,7 +82,8 @@ class _MeasuredJudge(Judge):
             return [self._measured(k, lambda x: nudged(x, side * move)).values for side in (1, -1)]  # noqa: B023
 
         if unexplained(actual, bounds).any():
-            bounds = _at_jumps(bounds, self.expected[k], probes.measure(probes.loss, plan, 1 / _SHORTER))
+            for factor in _SHORTER:
+                bounds = _at_jumps(bounds, self.expected[k], probes.measure(probes.loss, plan, 1 / factor))
             self.limits[k] = (
                 across_kinks(actual, bounds, nearby, self.is_large)[0] if _has_ties(probes.x) else bounds
             )
@@ -93,7 +94,9 @@ class _MeasuredJudge(Judge):
         fixed = [replace(self.rounding(precision, n), fixed_maxima=True) for n in range(_FIXED_RUNS)]
         base = self.run(args, precision, replace(fixed[0], unit=0, subnormal_step=0))
         for run in filter(None, (self.run(args, precision, rounding) for rounding in fixed if base)):
-            bounds = widened_by(bounds, run[k], base[k])  # type: ignore[index]
+            bounds, before = widened_by(bounds, run[k], base[k]), bounds  # type: ignore[index]
+            if before is self.limits[k] and not (bounds.magnitude > _CLEAR_OF_NOISE * before.magnitude).any():
+                return before  # No maximum has cancelled anything.
         return bounds
 
     def _measured(self, k: int, change: Callable[[Array], Array]) -> Expected:
@@ -167,37 +170,23 @@ class ProbingJudge:
             if k in survey.rays and results[j] is not None
         }
         judge = self._judging({j: (probes, _broad_plan(probes)) for j, probes in inputs.items()})
-        found = {finding.subject: finding for finding in judge.findings(results)}
-        plans = {j: self._singles(judge, j, self.call.results.name(j) in found) for j in inputs}
-        singles = self._judging({j: (inputs[j], plan) for j, plan in plans.items() if plan}, chosen=True)
-        named = {finding.subject: finding for finding in singles.findings(results)}
-        for j in singles.limits:
-            if (subject := self.call.results.name(j)) in found and subject in named:
-                named[subject] = replace(
-                    named[subject], tolerance_used=max(f[subject].tolerance_used for f in (found, named))
-                )
-            elif subject in found:
-                found[subject] = self._with_elements(found[subject], singles, j, results)
+        found = judge.findings(results)
+        if found:
+            return [self._with_elements(finding, judge, results) for finding in found]
+        plans = {
+            j: (probes, plan) for j, probes in inputs.items() if (plan := self._singles(judge, j, False))
+        }
+        singles = self._judging(plans, chosen=True)
+        found = singles.findings(results)
         if not self._accepted:
             self._accepted, self._judge = results, judge
-        return list((found | named).values()) or self._tie_findings([judge, singles], inputs)
+        return found or self._tie_findings([judge, singles], inputs)
 
     def later(self, args: Values, results: Values) -> list[Finding]:
         return self._judge.later(args, results)
 
     def redrawn(self, cold: Values, rerun: Rerun) -> list[Finding]:
-        found = self._judge.redrawn(cold, rerun)
-        for j in self._judge.limits:
-            if (
-                found
-                and found[0].index is None
-                and found[0].subject == self.call.results.name(j)
-                and (plan := self._singles(self._judge, j, True))
-            ):
-                singles = self._judging({j: (self._judge.truth.plans[j][0], plan)}, chosen=True)
-                singles.findings(cold)
-                return [self._with_elements(found[0], singles, j, cold)]
-        return found
+        return [self._with_elements(f, self._judge, cold) for f in self._judge.redrawn(cold, rerun)]
 
     def conclude(self) -> list[Finding]:
         return self._judge.conclude()
@@ -215,9 +204,17 @@ class ProbingJudge:
             <= 0.5
         )
 
-    @staticmethod
-    def _with_elements(finding: Finding, singles: _MeasuredJudge, j: int, results: Values) -> Finding:
-        actual = singles.truth.comparable(results)[j]
+    def _with_elements(self, finding: Finding, judge: _MeasuredJudge, results: Values) -> Finding:
+        """The verdict is in, so the elements that show it need no runs of their own."""
+        names = self.call.results.names
+        j = names.index(finding.subject) if finding.subject in names else None
+        if j is None or finding.index is not None or not (plan := self._singles(judge, j, True)):
+            return finding
+        singles = self._judging({j: (judge.truth.plans[j][0], plan)}, chosen=True)
+        actual, groups = singles.truth.comparable(results)[j], judge.limits[j]
+        singles.begin(j, actual, groups.standard)
+        bounds, usual = singles.limits[j], float(np.median(sample(groups.magnitude)))
+        singles.limits[j] = replace(bounds, magnitude=namespace(actual).clip(bounds.magnitude, usual, None))
         shown = singles.finding(j, actual, Comparison(0, aggregate=finding.tolerance_used), finding.complaint)
         return replace(shown, hazard=finding.hazard)
 
@@ -259,7 +256,12 @@ class ProbingJudge:
             for j, (probes, plan) in judge.truth.plans.items():
                 if plan.size == 1 and (bounds := judge.limits[j]).low is not None:
                     values.append(
-                        sample(probes.x, _positions(probes, plan)[on_host(bounds.low < bounds.high)])
+                        sample(
+                            probes.x,
+                            _positions(probes, plan)[
+                                on_host((bounds.low < bounds.high) & ~is_excused(bounds))
+                            ],
+                        )
                     )
         tied = np.unique(np.concatenate(values))
         if not np.isfinite(tied).any():

@@ -92,9 +92,9 @@ class GradientJudge:
                 rules = (
                     set()
                     if self.forward.cotangents or any(kernel.stated[:1])
-                    else self.wide.custom_rules(args, self.wrt)
+                    else kernel.custom_rules(args, self.wrt)
                 )
-                if rules and rules & kernel.custom_rules(args, self.wrt):
+                if rules and rules & self.wide.custom_rules(args, self.wrt):
                     return None
                 judge = DirectJudge(self.call, Simulator(self.call, self.call.reference), self.wrt, self.at)
                 return judge if judge.expected else None
@@ -108,7 +108,10 @@ class GradientJudge:
     def wide_backward(self) -> WideBackward | None:
         """The operator's own. Beside a reference, a function is given no dtype that it may choke on."""
         call, framework = self.call, self.call.kernel.framework
-        if self.forward.reference is None:
+        routine: Routine | None
+        if self.wide.function is self.forward.kernel.function:
+            routine = replace(call.kernel, precision=self.wide.precision)
+        elif self.forward.reference is None:
             routine = self.wide.backward(call.cotangents, self.wrt)
         else:
             # Differentiated code checks its dtypes.
@@ -152,9 +155,16 @@ class GradientJudge:
         inputs = redrawn(call.args[count:], 0, call.seed % 64, call.generated)
         args = [*map(coherent, call.args[:count], self.outputs), *inputs]
         with suppress(Unfair):
-            with outside_domain():
-                self.wide(inputs)
-            if found := self.later(args, rerun(args)):
+            # The true function goes first, since the values may be outside its domain.
+            if self._judge and self._judge is self.by_reference:
+                expected = self.by_reference.expected_at(args)
+                found = self.by_reference.later(args, rerun(args), expected)
+                del expected
+            else:
+                with outside_domain():
+                    self.wide(inputs)
+                found = self.later(args, rerun(args))
+            if found:
                 return found
         del args, inputs
         return self._confirmed(lambda judge: judge.redrawn(cold, rerun), cold) if self._judge else []

@@ -10,7 +10,7 @@ from ...numerics.limits import WORST
 from ...results.findings import Finding
 from .probes import Probes
 
-_BATCHES, _SHORTER = 4, 61
+_BATCHES, _SHORTER = 4, 509
 
 
 def tie_finding(subjects: Sequence[str], values: np.ndarray, stated: float, wanted: str) -> Finding:

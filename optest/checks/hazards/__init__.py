@@ -1,6 +1,7 @@
 """The calls that every check makes: the first, and then one hazard after another."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from ...errors import UsageError
 from ...results.findings import Fault, Finding, raised
 from ..judge import Verdicts
 from ..precision import with_precision_advice
+from ..simulation import UNTRACED
 from . import changed, layouts, repeat, stream
 from .baseline import Baseline
 
@@ -40,7 +42,12 @@ def run_trials(call: Call, make_judge: Callable[[Call], Verdicts]) -> list[Findi
         lenient = Baseline(other, make_judge(other), stage, cold)
         return lenient.judge.findings(cold) or changed.findings(lenient)
 
-    return with_precision_advice(call, found, cold, judged)
+    found = with_precision_advice(call, found, cold, judged)
+    if UNTRACED in call.record.notes and found[0].index is not None and not found[0].remedy:
+        found[0] = replace(
+            found[0], remedy=f"{UNTRACED} A reference in plain array operations gets truer limits."
+        )
+    return found
 
 
 def _note_what_is_unwatched(call: Call) -> None:

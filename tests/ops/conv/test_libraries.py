@@ -10,7 +10,7 @@ import pytest
 
 import optest
 import optest_ops
-from optest import places
+from optest.registry import places
 from optest_ops.conv import dispatch, libraries, registration
 
 from . import test_conv2d
