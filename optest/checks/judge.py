@@ -43,8 +43,8 @@ _EARLY_RUNS, _LATE_RUNS = (2, 3, 4, 6, 8), (12, 16, 20)
 _ORDINARY_RUNS, _FAR = 16, 3
 """The runs after these move everything this many times as far, to reach kinks that are nearby."""
 _SAMPLE = 2**14
-_HOPELESS = 1 / 8
-"""With this share of elements wrong after four runs, more runs would change nothing."""
+_FEW_RUNS, _HOPELESS = 4, 1 / 8
+"""With this share of elements wrong after so few runs, more runs would change nothing."""
 _USUALLY_STUCK = 0.45
 """In spreads, for the resolution: the part of honest rounding that lasts is measured only near a failure."""
 _ILL_CONDITIONED = 16
@@ -82,7 +82,8 @@ class Judge:
         self._stages: dict[int, Iterator[None]] = {}
         self._latest: dict[int, tuple[Array, Comparison]] = {}
         self.is_large = self._narrow = max(size_of(x) for x in call.args if x is not None) >= LARGE
-        self._careful = False
+        self._careful = self._regroups = False
+        self._tried: set[tuple[int, bool]] = set()
 
     @cached_property
     def expected(self) -> list[Expected]:
@@ -161,20 +162,25 @@ class Judge:
             pass
 
     def _refinements(self, k: int) -> Iterator[None]:
-        for last, counts in enumerate((_EARLY_RUNS, _LATE_RUNS)):
+        for counts in (_EARLY_RUNS, _LATE_RUNS):
             for count in counts:
-                result = self._latest[k][1]
-                standard = self.limits[k].standard
-                hopeless = self._runs[standard.precision] >= 4 and result.wrong > max(
-                    4, _HOPELESS * result.total
-                )
-                if not (
-                    standard.tolerance.fixes_limits or hopeless or self._runs[standard.precision] >= count
-                ):
+                result, standard = self._latest[k][1], self.limits[k].standard
+                runs = self._runs[standard.precision]
+                hopeless = runs >= _FEW_RUNS and result.wrong > max(_FEW_RUNS, _HOPELESS * result.total)
+                self._regroups |= runs >= _FEW_RUNS and result.wrong > 0
+                if not (standard.tolerance.fixes_limits or hopeless or runs >= count):
                     self.simulate(k, count)
                     yield
+            # A kink puts an element far out. A near miss is more likely to need only more runs.
+            if counts is _LATE_RUNS or self._latest[k][1].worst > _FAR:
+                yield from self._with_leeway(k, last=False)
+        yield from self._with_leeway(k, last=True)
+
+    def _with_leeway(self, k: int, last: bool) -> Iterator[None]:
+        if (k, last) not in self._tried:
+            self._tried.add((k, last))
             before = self.limits[k]
-            self.leeway(k, self._latest[k][0], bool(last))
+            self.leeway(k, self._latest[k][0], last)
             if self.limits[k] is not before:
                 yield
 
@@ -189,7 +195,7 @@ class Judge:
             reach = _FAR if number >= _ORDINARY_RUNS else 1
             rounding = self.rounding(precision, number)
             results, moves = self._usable_run(
-                members, precision, replace(rounding, unit=rounding.unit * reach)
+                members, precision, replace(rounding, unit=rounding.unit * reach, regroups=self._regroups)
             )
             for j, deviation in moves.items():
                 self.limits[j] = widened_by(self.limits[j], results[j], self._bases[j], 1 / reach)

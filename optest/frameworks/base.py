@@ -24,6 +24,7 @@ class Tagged(NamedTuple):
     origin: Origin = Origin.CONSTANT
     exact: Array = None
     """For an input, or a view of one: the same before it was moved."""
+    is_product: bool = False
 
 
 Tracer = Callable[[Sequence[Tagged], Run], Sequence[Tagged]]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from ..numerics.rounding import VIEWS, Origin, Run
+from ..numerics.rounding import MOVES, PRODUCTS, VIEWS, Origin, Run
 from .base import Array, Tagged
 
 _CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
@@ -66,6 +66,8 @@ def _apply(eqn: Any, operands: list[Tagged], run: Run) -> list[Tagged]:
     unmoved = [x.value if x.exact is None else x.exact for x in operands]
     chooses = run.wants_exact(name, origin) or not any(_is_inexact(v.aval) for v in eqn.outvars)
     values = unmoved if chooses else [_factor(x, origin, run) for x in operands]
+    if run.rounding.regroups and not (chooses or name in MOVES or name in PRODUCTS):
+        values = [run.regrouped(x) if own.is_product else x for x, own in zip(values, operands, strict=True)]
     places = [k for k, x in enumerate(values) if _is_inexact(x)]
 
     def again(floats: Sequence[Array]) -> list[Array]:
@@ -75,12 +77,15 @@ def _apply(eqn: Any, operands: list[Tagged], run: Run) -> list[Tagged]:
     results = bind(values)
     if name in VIEWS and operands[0].exact is not None:
         return [Tagged(results[0], origin, bind(unmoved)[0])]
+    is_product = (name in PRODUCTS and origin is Origin.INPUT) or (name in VIEWS and operands[0].is_product)
     floats = list(filter(_is_inexact, results))
     # A number beside an array on a GPU is no operand worth looking at.
     arrays = [_quickest(values[k]) for k in places if values[k].shape]
     rounded = iter(run.rounded(name, origin, arrays, floats, again if len(arrays) == len(places) else None))
     return [
-        Tagged(next(rounded), origin) if _is_inexact(y) else Tagged(y, min(origin, Origin.FINE))
+        Tagged(next(rounded), origin, is_product=is_product and y.size > 0)
+        if _is_inexact(y)
+        else Tagged(y, min(origin, Origin.FINE))
         for y in results
     ]
 

@@ -10,7 +10,7 @@ from torch._decomp import decomposition_table
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..numerics.rounding import CHOICES, MOVES, Origin, Run
+from ..numerics.rounding import CHOICES, MOVES, PRODUCTS, Origin, Run
 from .base import Array, Tagged
 
 # Kernels of several steps, which torch can write out. An unfused kernel rounds after each of them.
@@ -23,6 +23,12 @@ _FUSED = re.compile(
 _INDEXED = {"embedding": (None, 1)} | dict.fromkeys(
     ["gather", "scatter", "scatter_add", "scatter_reduce", "index_select", "index_add", "index_copy"], (1, 2)
 )
+
+# Torch's own forms round less: only the shifted total's logarithm, and one product for both of its uses.
+_AS_KERNELS_DO: dict[str, Callable[..., Array]] = {
+    "log_softmax": lambda x, axis, _: x - x.logsumexp(axis, keepdim=True) if x.numel() else x + 0,
+    "softmax_backward_data": lambda grad, y, axis, _: y * (grad - (grad * y).sum(axis, keepdim=True)),
+}
 
 
 def trace(
@@ -44,15 +50,18 @@ class _Step(NamedTuple):
 @cache
 def _step(function: Any) -> _Step:
     name = function.overloadpacket.__name__.strip("_")
-    fused = _FUSED.search(name) and name not in MOVES and function.namespace == "aten"
-    if function is torch.ops.aten._log_softmax.default:
-        # As kernels have it: with the logarithm of the whole total rounded, and not only of the shifted one.
-        return _Step(
-            name, False, False, lambda x, axis, _: x - x.logsumexp(axis, keepdim=True) if x.numel() else x + 0
-        )
+    fused = (
+        _FUSED.search(name)
+        and name not in MOVES
+        and not function._schema.is_mutable
+        and function.namespace == "aten"
+    )
     is_view = function.is_view or name in ("unsafe_view", "lift_fresh", "set", "resize")
     return _Step(
-        name, is_view, function._schema.is_mutable, decomposition_table.get(function) if fused else None
+        name,
+        is_view,
+        function._schema.is_mutable,
+        (_AS_KERNELS_DO.get(name) or decomposition_table.get(function)) if fused else None,
     )
 
 
@@ -61,7 +70,7 @@ class _Rounding(TorchDispatchMode):
 
     def __init__(self, run: Run, inputs: Sequence[Tagged]) -> None:
         super().__init__()
-        self._run = run
+        self._run, self._products = run, set[int]()
         self._origins = {_storage(x.value): x.origin for x in inputs}
         self._exact = {_storage(x.value): x.exact for x in inputs if x.exact is not None}
 
@@ -76,7 +85,7 @@ class _Rounding(TorchDispatchMode):
         step, kwargs = _step(function), kwargs or {}
         if step.is_view:
             return function(*args, **kwargs)
-        if step.written_out and not step.mutates:
+        if step.written_out:
             with self:
                 if (returned := step.written_out(*args, **kwargs)) is not NotImplemented:
                     return returned
@@ -88,6 +97,11 @@ class _Rounding(TorchDispatchMode):
         is_arithmetic = step.name not in MOVES and step.name not in CHOICES
         if is_arithmetic and self._run.rounding.by_value:
             args = [self._factor(x, origin) if k or not step.mutates else x for k, x in enumerate(args)]
+        if is_arithmetic and self._products and step.name not in PRODUCTS and not step.mutates:
+            args = [
+                self._run.regrouped(x) if isinstance(x, torch.Tensor) and _storage(x) in self._products else x
+                for x in args
+            ]
         args = _with_valid_indices(step.name, args)
         returned = function(*args, **kwargs)
         results = _tensors([returned])
@@ -96,6 +110,9 @@ class _Rounding(TorchDispatchMode):
             self._round(step, origin, floats, lambda given: function(*given, **kwargs), args)
         for y in results:
             self._exact.pop(_storage(y), None)
+            self._products.discard(_storage(y))
+            if self._run.rounding.regroups and step.name in PRODUCTS and origin is Origin.INPUT and y.numel():
+                self._products.add(_storage(y))
             # Filling a buffer is no step from the tensor that gave its shape.
             own = Origin.CONSTANT if step.name.endswith("_like") or step.name.startswith("new_") else origin
             self._origins[_storage(y)] = own if _is_inexact(y) else min(own, Origin.FINE)

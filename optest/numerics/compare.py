@@ -213,10 +213,21 @@ def errors(actual: Array, bounds: Limits) -> Array:
     return xp.where(same, 0, xp.where(xp.isnan(error), math.inf, error))
 
 
+def unexplained(actual: Array, bounds: Limits) -> Array:
+    """Flags for the elements that are over their limits."""
+    pieces = ((actual[block], bounds.part(block)) for block in blocks(actual))
+    flags = [(abs(errors(found, part)) > allowed_error(part)).reshape(-1) for found, part in pieces]
+    return namespace(actual).concatenate(flags).reshape(actual.shape)
+
+
 def _with_overflow(actual: Array, expected: Array, storage: np.dtype) -> Array:
     """An overflow stands for whichever value past the largest is nearest to the expected one."""
     xp, largest = namespace(actual), float(limits(storage).max)
-    beyond = xp.clip(abs(expected), largest * (1 + float(limits(storage).eps) / 2), None)
+    beyond = xp.clip(
+        abs(expected),
+        min(largest * (1 + float(limits(storage).eps) / 2), float(limits(dtype_of(actual)).max)),
+        None,
+    )
     if storage in FLOAT8:
         # float8 casts may saturate, and a type without infinity overflows to NaN.
         if np.isnan(convert(np.array(np.inf), storage)):

@@ -18,6 +18,7 @@ from .arrays import (
     blockwise,
     cast,
     dtype_of,
+    finite_or,
     is_mutable,
     namespace,
     repeated,
@@ -64,7 +65,7 @@ _SUMS = _names("""
     sum nansum mean average reduce_sum var std var_mean norm linalg_vector_norm trace bincount
     index_add scatter_add scatter-add scatter_reduce embedding_dense_backward nll_loss_forward""")
 _SCANS = _names("cumsum cumprod logcumsumexp cumlogsumexp prod reduce_prod")
-_PRODUCTS = _names("""
+PRODUCTS = _names("""
     mm bmm mv addmm baddbmm addmv matmul dot vdot inner einsum tensordot dot_general
     convolve correlate convolution convolution_backward conv_general_dilated""")
 
@@ -75,6 +76,7 @@ _FINE_ROUNDINGS = 4
 """Of float32, in each step towards an angle or a table, which a kernel may take with a fast `pow`."""
 _TERMS_PER_TRUNCATION, _MOST_TRUNCATIONS = 16, 4096
 """A matrix unit adds this many products at once, and truncates the total. A longer sum is split up."""
+_LEAST_ROW = 8
 _MANY_ZEROS = 1 / 4
 """With a smaller share of zeros, finding them is not worth its passes."""
 _HIDDEN_ROUNDINGS = 2
@@ -107,6 +109,9 @@ class Rounding:
     """No value passes 1, as a rounded probability or cosine cannot. It costs several passes a step."""
     exact_choices: bool = True
     """False where the expected values may come from other inputs than the kernel's: unrounded ones."""
+    regroups: bool = False
+    """Each use of a matrix product gets it rounded afresh, by the size of its terms. So does a kernel that
+    reaches it by another route, as flash attention does through its rounded output."""
     fixed_maxima: bool = False
     """In differences, a maximum stays put. Taken off its own element, it cancels what a backward rounds."""
 
@@ -156,6 +161,14 @@ class Run:
         )
         return float(rounded) if isinstance(value, float) else rounded
 
+    def regrouped(self, product: Array) -> Array:
+        """The size of its row stands for that of each element's terms."""
+        sizes = abs(finite_or(product, 0))
+        usual = (
+            sizes.mean(-1)[..., None] if product.ndim and product.shape[-1] >= _LEAST_ROW else sizes.mean()
+        )
+        return product + self.rounding.unit * usual * self._noise(product)
+
     def rounded(
         self,
         name: str,
@@ -185,9 +198,9 @@ class Run:
                 # Where no tracer opens it, it still holds the logarithm of a rounded total.
                 result = result + unit * self._noise(result)
             if _RESAMPLING.match(name) and size_of(result):
-                # Its float32 coordinates are not seen, and their error goes with the contrast, not the value.
+                # Its weights and coordinates are not seen, and their error goes with the contrast.
                 length = max(length for x in (*operands, result) for length in x.shape[-2:])
-                result = result + min(unit, _SINGLE) * length * abs(result).mean() * self._noise(result)
+                result = result + max(unit, min(unit, _SINGLE) * length) * abs(result).mean() * self._noise(result)
             moved = self._moved(
                 result if exact is None else cast(result, dtype_of(result), copy=True),
                 unit,
@@ -244,13 +257,13 @@ class Run:
 
 def _drift(name: str, operands: Sequence[Array], results: Sequence[Array]) -> float:
     """How far a float32 accumulator may stray over a long reduction."""
-    if not operands or not (name in _SUMS or name in _SCANS or name in _PRODUCTS):
+    if not operands or not (name in _SUMS or name in _SCANS or name in PRODUCTS):
         return 0.0
     terms = max(map(size_of, operands)) / max(1, min(map(size_of, results)))
     if name not in _SUMS:
         lengths = {length for operand in operands for length in operand.shape}
         terms = max(terms, 1, *(lengths - set(results[0].shape) or lengths))
-    truncations = min(terms / _TERMS_PER_TRUNCATION, _MOST_TRUNCATIONS) if name in _PRODUCTS else 0
+    truncations = min(terms / _TERMS_PER_TRUNCATION, _MOST_TRUNCATIONS) if name in PRODUCTS else 0
     return max(sum_drift(terms), _SINGLE * truncations)
 
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import optest
 from optest import KernelError, assert_close
+from optest.frameworks import get_framework
 
 from ..faults.corpus import require_device, to_framework
 from .toys import FLOATS, normal
@@ -104,5 +105,5 @@ def test_large_arrays_stay_on_cuda(framework, dtype, tolerances, monkeypatch):
     wrong = expected.copy()
     wrong[999, 1000] += 1
     assert not passes(there(wrong), there(expected), **tolerances)
-    monkeypatch.setattr("optest.checks.close.compare", None)
+    monkeypatch.setattr(get_framework(framework), "to_numpy", None)
     assert passes(there(expected), there(expected), **tolerances)

@@ -94,7 +94,7 @@ class CustomJudge:
         if not findings:
             as_bits = {BFLOAT16: np.dtype(np.uint16)} if self.bfloat16_bits else {}
             verdict = self.checker([x.view(as_bits.get(x.dtype, x.dtype)).copy() for x in arrays.values()])
-            if getattr(verdict, "dtype", type(verdict)) == bool and not np.all(verdict):  # type: ignore[call-overload]
+            if isinstance(verdict, bool | np.bool_ | np.ndarray) and not np.all(verdict):
                 return [Finding("values", "the result", "was rejected by the checker")]
         return findings
 

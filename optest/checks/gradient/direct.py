@@ -1,6 +1,6 @@
 """Judges gradients element by element, against a backward that can be trusted."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count
 
@@ -8,17 +8,29 @@ import numpy as np
 
 from ...calls.call import Call
 from ...errors import tolerated
-from ...numerics.arrays import Array, Values, as_pairs, beside, cast, dtype_of, namespace, on_host, widened
-from ...numerics.compare import Limits
+from ...numerics.arrays import (
+    Array,
+    Values,
+    as_pairs,
+    beside,
+    cast,
+    dtype_of,
+    from_pairs,
+    namespace,
+    on_host,
+    widened,
+    working_dtype,
+)
+from ...numerics.compare import Limits, unexplained
 from ...numerics.differences import hair_away
 from ...numerics.dtypes import FLOAT32, FLOAT64, widen
 from ...numerics.limits import WORST, unit_spread
 from ...results.findings import Finding
 from ..judge import Judge, Verdicts
 from ..simulation import Simulator
-from .leeway import across_kinks, jumped, unexplained, with_overflowing_terms, with_saturation
+from .leeway import across_kinks, jumped, with_overflowing_terms, with_saturation
 from .ties import tie_finding
-from .wide_backward import WideBackward, nudged
+from .wide_backward import WideBackward
 
 _FURTHER = {FLOAT64: 2**16, FLOAT32: 16}
 """Than the hair's breadth at which a wide backward is run."""
@@ -46,7 +58,10 @@ class DirectJudge(Judge):
         if last:
 
             def size_at(scale: float) -> Array:
-                args = [widened(x) * scale if j == position else x for j, x in enumerate(self.call.args)]
+                args = [
+                    cast(x, working_dtype(x)) * scale if j == position else x
+                    for j, x in enumerate(self.call.args)
+                ]
                 return abs(self._gradients(args)[k])
 
             self.limits[k] = with_saturation(actual, with_overflowing_terms(actual, bounds), size_at)
@@ -59,7 +74,7 @@ class DirectJudge(Judge):
             )
             bounds = replace(bounds, magnitude=namespace(drift).maximum(bounds.magnitude, drift))
         bounds, unfinished = across_kinks(
-            actual, bounds, lambda flags: [g[k] for g in self._nearby(k, flags)], self.is_large
+            actual, bounds, lambda flags: (g[k] for g in self._nearby(k, flags)), self.is_large
         )
         if unfinished:
             # So many tie that they cannot all be put in the lead. What they get must still add up.
@@ -78,26 +93,32 @@ class DirectJudge(Judge):
         found = {k: bounds.expected for k, bounds in self.limits.items()}
         with tolerated():
             exact = self.truth.exact(args)
-            return {k: beside(exact[k].values, old).reshape(old.shape) for k, old in found.items()}
+            return {
+                k: cast(beside(exact[k].values, old), dtype_of(old)).reshape(old.shape)
+                for k, old in found.items()
+            }
         return found
 
-    def _nearby(self, k: int | None = None, flags: Array = None) -> list[dict[int, Array]]:
+    def _nearby(self, k: int | None = None, flags: Array = None) -> Iterator[dict[int, Array]]:
         """The gradients on two sides of the inputs. With `flags`, only those elements of input `k` move."""
-        call, moves = self.call, {}
-        rng = call.rng(f"kinks {(number := next(self._draws))}")
-        for j in self.limits if flags is None else [k or 0]:
-            x = as_pairs(widened(call.args[call.cotangents + self.wrt[j]]))
-            move = _FURTHER[self._hair_dtype] * abs(
-                hair_away(x, self._hair_dtype, rng, in_order=number % _IN_ORDER == 2)
+        call, number = self.call, next(self._draws)
+        moving = [call.cotangents + self.wrt[j] for j in (self.limits if flags is None else [k or 0])]
+
+        def moved(x: Array, side: int, rng: np.random.Generator) -> Array:
+            x = as_pairs(widened(x))
+            move = abs(hair_away(x, self._hair_dtype, rng, in_order=number % _IN_ORDER == 2))
+            if flags is not None:
+                move = move * beside(flags, x).reshape([*flags.shape, 1][: x.ndim])
+            return x + move * (side * _FURTHER[self._hair_dtype])
+
+        for side in (1, -1):
+            rng = call.rng(f"kinks {number}")
+            yield self._gradients(
+                [
+                    from_pairs(moved(x, side, rng), dtype_of(x)) if j in moving else x
+                    for j, x in enumerate(call.args)
+                ]
             )
-            chosen = 1 if flags is None else beside(flags, x).reshape([*flags.shape, 1][: x.ndim])
-            moves[call.cotangents + self.wrt[j]] = move * chosen
-        return [
-            self._gradients(
-                [nudged(x, side * moves[j]) if j in moves else x for j, x in enumerate(call.args)]
-            )
-            for side in (1, -1)
-        ]
 
     def _tie_findings(self, results: Values) -> list[Finding]:
         """Where the gradients of equal values have one total on every side, the kernel's must have it too."""

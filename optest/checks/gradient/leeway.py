@@ -1,11 +1,11 @@
 """What a gradient may be besides the expected one: any subgradient at a kink, or little where it has died away."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from ...numerics.arrays import Array, cast, dtype_of, finite_or, namespace, working_dtype
-from ...numerics.compare import Limits, allowed_error, errors
+from ...numerics.arrays import Array, blockwise, cast, dtype_of, finite_or, namespace, working_dtype
+from ...numerics.compare import Limits, unexplained
 from ...numerics.dtypes import limits
 from ...numerics.limits import unit_spread
 
@@ -19,20 +19,18 @@ _KNEE = 2.5
 """In magnitudes: a slope taken from a rounded output is out by a rounding of twice its steepest value."""
 
 
-def unexplained(actual: Array, bounds: Limits) -> Array:
-    return abs(errors(actual, bounds)) > allowed_error(bounds)
-
-
 def jumped(bounds: Limits, nearby: Array) -> Array:
-    xp, expected = namespace(nearby), bounds.expected
-    spread = unit_spread(bounds.standard) * bounds.magnitude
-    return xp.isfinite(nearby) & (
-        abs(nearby - expected) > _JUMP * xp.maximum(abs(nearby), abs(expected)) + spread
-    )
+    xp, spread = namespace(nearby), unit_spread(bounds.standard)
+
+    def flags(nearby: Array, expected: Array, magnitude: Array) -> Array:
+        least = _JUMP * xp.maximum(abs(nearby), abs(expected)) + spread * magnitude
+        return xp.isfinite(nearby) & (abs(nearby - expected) > least)
+
+    return blockwise(flags, nearby, bounds.expected, bounds.magnitude)
 
 
 def across_kinks(
-    actual: Array, bounds: Limits, nearby: Callable[[Array], list[Array]], hurried: bool
+    actual: Array, bounds: Limits, nearby: Callable[[Array], Iterable[Array]], hurried: bool
 ) -> tuple[Limits, bool]:
     """With the gradients at points very near allowed too, and whether more such points would still have helped.
 
@@ -66,7 +64,7 @@ def with_saturation(actual: Array, bounds: Limits, size_at: Callable[[float], Ar
     A backward gets it as a difference, such as 1 - y * y. `size_at` gives the gradient's size with its input scaled.
     """
     xp, wrong, knee = namespace(actual), unexplained(actual, bounds), 0 * bounds.magnitude
-    sizes = (cast(finite_or(size_at(2.0**-halvings), 0), dtype_of(knee)) for halvings in range(_HALVINGS))
+    sizes = (finite_or(cast(size_at(2.0**-halvings), dtype_of(knee)), 0) for halvings in range(_HALVINGS))
     size, half, dying = next(sizes), next(sizes), knee == 0
     for number, quarter in enumerate(sizes):
         # A power grows by the same factor at each halving, and an exponential by less and less.

@@ -9,14 +9,14 @@ import numpy as np
 
 from ...errors import tolerated
 from ...numerics.arrays import Array, Values, beside, dtype_of, namespace, on_host, sample, size_of, widened
-from ...numerics.compare import Comparison, Limits, compare, errors
+from ...numerics.compare import Comparison, Limits, compare, errors, unexplained
 from ...numerics.differences import inward, step_sizes
 from ...numerics.limits import table_limits, unit_spread, widened_by
 from ...numerics.tolerances import Standard, Tolerance, step_error
 from ...results.findings import Finding, value_finding
 from ..judge import Judge, Rerun, Verdicts, first_limits
 from ..simulation import Expected, Simulator
-from .leeway import across_kinks, is_excused, unexplained, with_overflowing_terms, with_saturation
+from .leeway import across_kinks, is_excused, with_overflowing_terms, with_saturation
 from .loss import Survey
 from .probes import Measurements, Plan, Probes
 from .ties import probed_tie_findings
