@@ -131,7 +131,8 @@ def passing(name, op, reference, *shapes, device="cuda"):
         f"{r.check}: {r.runs} runs, {r.tolerance_used:.0%} used, resolution {r.resolution:.2%}"
         for r in records[-2:]
     )
-    return f"{ours:.3f} s, {ours / theirs:.1f}x by hand ({theirs * 1e3:.1f} ms), {peak_host_megabytes() - before:.0f} MB more on the host{memory}; {figures}"
+    memory = f"{peak_host_megabytes() - before:.0f} MB more on the host{memory}"
+    return f"{ours:.3f} s, {ours / theirs:.1f}x by hand ({theirs * 1e3:.1f} ms), {memory}; {figures}"
 
 
 def failing(name, op, reference, *shapes):
@@ -172,7 +173,7 @@ def declared(name, op, reference, *shapes):
     counts = [max(1, sum(record.cases.values())) for record in records]
     each = sum(total / count for total, count in zip(times, counts, strict=True))
     failures = "".join(f"\n{record.message[:700]}" for record in records if record.status != "passed")
-    return f"{each:.3f} s a case; {sum(times):.1f} s for all {counts[0]} output and {counts[1]} gradient cases{failures}"
+    return f"{each:.3f} s a case; {sum(times):.1f} s for {counts} output and gradient cases{failures}"
 
 
 def in_jax(name, op, reference, *shapes):

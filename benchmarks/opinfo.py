@@ -28,7 +28,7 @@ import optest
 SECONDS = 60
 LEFT_OUT = re.compile(
     r"rand|dropout|bernoulli|multinomial|normal$|normal\.|uniform|cauchy|exponential|geometric|rrelu|lowrank|fractional"
-    r"|(batch|instance)_norm|nextafter|empty|resize|_$|as_strided|sparse|^(to|item|view_as_complex|equal|allclose)$|^(half|float|double|bfloat16|c(half|float|double))\b"
+    r"|(batch|instance)_norm|nextafter|jiterator|empty|resize|_$|as_strided|sparse|^(to|item|view_as_complex|equal|allclose)$|^(half|float|double|bfloat16|c(half|float|double))\b"
 )
 
 
@@ -40,7 +40,9 @@ def as_function(info, sample):
     def function(*tensors):
         given = dict(zip(places, tensors, strict=True))
         first, args, kwargs = tree_unflatten([given.get(k, x) for k, x in enumerate(leaves)], structure)
-        return tuple(y for y in tree_flatten(info.op(first, *args, **kwargs))[0] if isinstance(y, torch.Tensor))
+        return tuple(
+            y for y in tree_flatten(info.op(first, *args, **kwargs))[0] if isinstance(y, torch.Tensor)
+        )
 
     usable = places and not any(isinstance(leaf, torch.dtype) for leaf in leaves)
     return function, tuple(leaves[k] for k in places) if usable else ()
@@ -71,7 +73,9 @@ def check_operator(job):
         for k, sample in islice(enumerate(every), 0, None, max(1, -(-len(every) // samples))):
             function, tensors = as_function(info, sample)
             if tensors:
-                checks = {"output": optest.check_output} | ({"grad": optest.check_grad} if has_gradient else {})
+                checks = {"output": optest.check_output} | (
+                    {"grad": optest.check_grad} if has_gradient else {}
+                )
                 for name, check in checks.items():
                     status, why = outcome(lambda: check(function, tensors, reference=function, seed=0))  # noqa: B023
                     rows.append((status, f"{info.full_name} {name} {str(dtype)[6:]} sample {k}: {why}"))
@@ -102,7 +106,11 @@ def main():
     options = parser.parse_args()
     faulthandler.enable()
     names = [info.full_name for info in op_db]
-    jobs = [(k, options.samples) for k, name in enumerate(names) if re.search(options.name, name) and not LEFT_OUT.search(name)]
+    jobs = [
+        (k, options.samples)
+        for k, name in enumerate(names)
+        if re.search(options.name, name) and not LEFT_OUT.search(name)
+    ]
     counts = Counter()
     check_operator((names.index("softmax"), 1))  # What it imports is then shared.
     with ThreadPool(options.workers) as pool:

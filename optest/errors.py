@@ -33,7 +33,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextmanager
 def tolerated() -> Iterator[None]:
-    """For a run at values of optest's choosing, which a reference may refuse. A lack of memory is no refusal."""
+    """For a run of optest's own devising, which a function may refuse. A lack of memory is no refusal."""
     try:
         yield
     except Exception as error:

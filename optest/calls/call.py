@@ -77,7 +77,7 @@ class Call:
         return replace(self, results=replace(self.results, **known))
 
     def float_dtypes(self, count: int | None = None) -> list[np.dtype]:
-        """Of the first `count` arguments, or all: those that a kernel may compute in. float8 is only stored."""
+        """Of the first `count` arguments, or all: those to compute in. float8 is only stored."""
         dtypes = [dtype_of(arg) for arg in self.args[:count] if arg is not None]
         return [dtype for dtype in dtypes if is_inexact(dtype) and dtype not in FLOAT8]
 
@@ -162,7 +162,9 @@ class Call:
             return self.contract
         keys = {j: [*range(outputs), self.names[k].partition("[")[0]] for j, k in enumerate(wrt)}
         found = {j: [declared[key] for key in own if key in declared] for j, own in keys.items()}
-        by_position = {j: max(names, key=step_error) for j, names in found.items() if names}
+        by_position: dict[int | str, str] = {
+            j: max(names, key=step_error) for j, names in found.items() if names
+        }
         return replace(
             self.contract,
             precision={**{n: p for n, p in declared.items() if isinstance(n, str)}, **by_position},

@@ -24,7 +24,7 @@ def within_memory(call: Call, gradient: bool) -> Iterator[None]:
         if elements * each > free:
             raise UsageError(
                 f"{start}: its {elements:,} input elements need {elements * each / 1e9:.1f} GB or more, and "
-                f"{free / 1e9:.1f} GB is free. Inputs of up to about {free // each // 2:,} elements would fit."
+                f"{free / 1e9:.1f} GB is free. Up to about {free // each // 2:,} elements would fit."
             )
     travels = elements >= _WORTH_ASKING and kernel.device.place == "cuda" != wide.device.place
     token = progress_hint.set(

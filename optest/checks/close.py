@@ -1,4 +1,4 @@
-"""Compares two arrays with no function to rerun, by the table, and on their own device where they are large."""
+"""Compares two arrays by the table, where there is no function to rerun."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -8,13 +8,12 @@ import numpy as np
 from ..frameworks import Array, framework_of
 from ..frameworks.transfers import settled
 from ..numerics.arrays import beside, dtype_of, namespace, sample, size_of, working_dtype
-from ..numerics.bits import crude_rounding
 from ..numerics.compare import accepts_zeros, allowed_error, compare
 from ..numerics.dtypes import is_inexact
 from ..numerics.lasting import resolution
 from ..numerics.limits import table_limits
 from ..numerics.tolerances import Standard, Tolerance, coarsest
-from ..results.findings import Finding, cannot_fail, mismatch, value_finding
+from ..results.findings import Finding, cannot_fail, mismatch, rounding_finding, value_finding
 from ..results.records import Record
 
 _DEVICE_BYTES, _TEMPORARIES = 200 << 20, 4
@@ -76,9 +75,8 @@ def table_findings(
         return [value_finding(subject, actual, bounds, result)]
     sampled = sample(expected)
     some = replace(bounds, expected=sampled[np.isfinite(sampled)].astype(working_dtype(sampled)))
-    if not standard.tolerance.given() and (crude := crude_rounding(sample(actual), sampled, standard)):
-        complaint = "is inside the limits, but has an error that rounding does not explain"
-        return [replace(value_finding(subject, actual, bounds, result, complaint), pattern=crude)]
+    if crude := rounding_finding(subject, actual, bounds, result):
+        return [crude]
     if standard.tolerance.given() and compare(0 * some.expected, some).passed and accepts_zeros(bounds):
         return [cannot_fail(subject, standard)]
     sizes = np.abs(some.expected[some.expected != 0])

@@ -15,16 +15,17 @@ from ..numerics.arrays import (
     beside,
     cast,
     dtype_of,
+    finite_or,
     namespace,
     norm,
-    sample,
     size_of,
     widened,
     working_dtype,
 )
 from ..numerics.compare import Comparison, Limits, compare, errors
-from ..numerics.dtypes import is_inexact, limits, widen
+from ..numerics.dtypes import is_inexact, limits
 from ..numerics.limits import least_limits, unit_spread
+from ..numerics.rounding import Rounding
 from ..numerics.tolerances import flushable
 from ..results.findings import Finding, Unfair, outside_domain
 from .capacity import within_memory
@@ -36,6 +37,7 @@ from .simulation import Expected, Simulator
 
 _GROSS, _GROSS_FROM = 0.25, 16
 """No rounding excuses an error of this share of a whole result, if that has so many elements."""
+_DROWNED, _LEAST_JUMP = 8, 2.0**-7
 _HAIR, _HAIR_RUNS = 2.0**-44, 8
 """A rounding so slight that it moves only what is exactly on a jump."""
 _MIDPOINTS = 0.01
@@ -52,7 +54,9 @@ def check_outputs(call: Call) -> list[Finding]:
 
 class OutputJudge(Judge):
     def __init__(self, call: Call, wide: Routine) -> None:
-        super().__init__(call, Simulator(call, wide))
+        super().__init__(
+            call, Simulator(call, wide), lambda args: OutputJudge(call.with_args(args), wide).if_fair()
+        )
         self.wide, self._abstains = wide, False
 
     @cached_property
@@ -66,9 +70,6 @@ class OutputJudge(Judge):
         if sized and not any(flags.any() for flags in sized):
             raise Unfair("out of domain")
         return self
-
-    def at(self, args: Values) -> "OutputJudge":
-        return OutputJudge(self.call.with_args(args), self.wide).if_fair()
 
     def findings(self, results: Values) -> list[Finding]:
         found = self.misshapen(results)
@@ -100,74 +101,65 @@ class OutputJudge(Judge):
             self._abstains |= bool(((errors(actual, bounds) != 0) & ~binding).any())
         return bounds.excusing(~binding)
 
-    def leeway(self, k: int, actual: Array, last: bool) -> None:
+    def other_answers(self, k: int, actual: Array) -> Limits:
         """Subnormal inputs may be taken for zero."""
-        if not last and (other := self._flushed[k]) is not None and dtype_of(other).kind != "c":
-            bounds = self.limits[k]
-            xp, other = namespace(other), cast(other, working_dtype(bounds.expected))
-            # Where that leaves the domain (0 / 0), anything may follow.
-            self.limits[k] = bounds.allowing(other, other).excusing(
-                xp.isfinite(bounds.expected) & ~xp.isfinite(other)
-            )
+        bounds, other = self.limits[k], self._flushed[k]
+        if other is None or dtype_of(other).kind == "c":
+            return bounds
+        xp, other = namespace(other), cast(other, working_dtype(bounds.expected))
+        # Where that leaves the domain (0 / 0), anything may follow.
+        return bounds.allowing(other, other).excusing(xp.isfinite(bounds.expected) & ~xp.isfinite(other))
 
     def judge_one(self, k: int, actual: Array) -> Finding | None:
-        return super().judge_one(k, actual) or self._beyond_excuse(k, actual)
-
-    def _beyond_excuse(self, k: int, actual: Array) -> Finding | None:
         """A large spread excuses neither the wrong side of an exact jump nor a result that is all wrong."""
-        bounds, positions = self.limits[k], self.positions(k)
-        sampled = bounds.at(positions)
-        found, finite = widen(sample(actual, positions)), np.isfinite(sampled.expected)
-        error = np.nan_to_num(np.abs(errors(found, sampled)), posinf=0)
-        if bounds.standard.tolerance.given() or not error.any():
-            return None
-        strict = (
-            replace(least_limits(bounds.expected, bounds.standard), low=bounds.low, high=bounds.high)
-            if np.mean(error > np.abs(sampled.expected) / 256) >= _MIDPOINTS
-            else None
-        )
         if (
-            strict
-            and self._on_jumps(k, sampled, error) >= _MIDPOINTS
-            and not (result := compare(actual, strict)).passed
+            (finding := super().judge_one(k, actual))
+            or self.call.tolerance.given()
+            or not self.spreads.runs(k)
         ):
-            self.limits[k] = strict
-            return replace(self.finding(k, actual, result), remedy="Such elements lie exactly on a jump.")
-        size = norm(sampled.expected[finite] * 1.0)
+            return finding
+        sampled, found = self.limits[k].at(self.spreads.positions(k)), self.spreads.sampled(k, actual)
+        error = finite_or(np.abs(errors(found, sampled)), 0)
+        if self._on_jumps(k, sampled, found, error) >= _MIDPOINTS:
+            self.limits[k] = least_limits(self.limits[k].expected, sampled.standard)
+            return replace(
+                self.finding(k, actual, compare(actual, self.limits[k])),
+                remedy="Such elements lie exactly on a jump.",
+            )
+        size = norm(finite_or(sampled.expected * 1.0, 0))
         if (
-            not is_inexact(bounds.standard.storage)
+            not is_inexact(sampled.standard.storage)
             or error.size < _GROSS_FROM
             or norm(error) <= _GROSS * size
         ):
             return None
         # A result that is zero by cancellation has nothing but rounding to show.
-        if 8 * size < norm(sampled.magnitude[finite]) * unit_spread(bounds.standard):
+        if _DROWNED * size < norm(sampled.magnitude) * unit_spread(sampled.standard):
             return None
         if self.call.generated:
             raise Unfair("uninformative")
-        complaint = f"is out by {norm(error) / size:.0%} of its size"
-        remedy = (
-            f"Rounding to {bounds.standard.precision} at each step can do this here: compute in a wider type."
+        result, complaint = (
+            Comparison(error.size, aggregate=norm(error) / size / _GROSS),
+            f"is out by {norm(error) / size:.0%} of its size",
         )
-        return replace(
-            self.finding(k, actual, Comparison(error.size, aggregate=norm(error) / size / _GROSS), complaint),
-            remedy=remedy,
-        )
+        remedy = f"Rounding to {sampled.standard.precision} can do this here: compute in a wider type."
+        return replace(self.finding(k, actual, result, complaint), remedy=remedy)
 
-    def _on_jumps(self, k: int, sampled: Limits, error: np.ndarray) -> float:
-        """The share of the elements whose error is a jump that the slightest rounding crosses."""
-        inexact, precision = is_inexact(sampled.standard.storage), sampled.standard.precision
+    def _on_jumps(self, k: int, sampled: Limits, found: np.ndarray, error: np.ndarray) -> float:
+        """The share of the elements that have the value across a jump which the slightest rounding crosses."""
+        standard, crossed = sampled.standard, np.zeros(error.shape, bool)
         # The two sides of a jump are two spreads apart.
-        suspects = error >= (1.9 * unit_spread(sampled.standard) * sampled.magnitude if inexact else 1)
-        crossed = np.zeros(error.shape, bool)
+        suspects = error >= (
+            1.9 * unit_spread(standard) * sampled.magnitude if is_inexact(standard.storage) else 1
+        )
+        suspects &= error > _LEAST_JUMP * np.abs(sampled.expected)
         for number in range(_HAIR_RUNS if np.mean(suspects) >= _MIDPOINTS else 0):
-            rounding = replace(self.rounding(precision, number), unit=_HAIR, subnormal_step=0)
-            if (results := self.truth.simulated(self.call.args, precision, rounding, False)) and results[
-                k
-            ].shape == self.limits[k].expected.shape:
-                crossed |= (
-                    np.abs(widen(sample(results[k], self.positions(k))) * 1.0 - sampled.expected) > error / 2
-                )
+            rounding = Rounding(_HAIR, number)
+            results = self.truth.simulated(self.call.args, standard.precision, rounding, False)
+            if results and results[k].shape == self.limits[k].expected.shape:
+                other = self.spreads.sampled(k, results[k])
+                is_near = np.abs(other - found) <= _LEAST_JUMP * np.abs(found) + _HAIR**0.5 * error
+                crossed |= is_near & (np.abs(other - sampled.expected) > error / 2)
         return float(np.mean(crossed & suspects))
 
     def redrawn(self, cold: Values, rerun: Rerun) -> list[Finding]:

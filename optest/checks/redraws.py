@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from ..inputs.changes import redrawn
-from ..numerics.arrays import Values, beside, norm, sample
+from ..numerics.arrays import Array, Values, beside, norm, sample
 from ..numerics.compare import Comparison, errors
 from ..numerics.dtypes import is_inexact, widen
 from ..numerics.lasting import LASTING_ALONE, lasting_limit, least_errors, shared_error
 from ..numerics.limits import WORST, unit_spread
 from ..numerics.tolerances import step_error
-from ..results.findings import Finding, Unfair
+from ..results.findings import Finding, Unfair, outside_domain
 from ..results.records import show_progress
+from .simulation import Expected
 
 if TYPE_CHECKING:
     from .judge import Judge, Rerun
@@ -29,6 +30,11 @@ _FEW_ELEMENTS = 64
 _CONTROLS = 8
 """Pairs of simulated runs that show how much of honest rounding lasts. Each guesses other roundings."""
 _HOPELESS = 4
+"""Times the limit: no honest rounding lasts as much as that."""
+_LATER_MARGIN = 2
+"""At other values: a stale value is far out, and a near miss would be a second chance of bad luck."""
+_STRAYS = 2**-10
+"""The share of elements whose spreads may be quite different at other values."""
 _MOST_SHRINKAGE = 0.7
 """That of a product of three inputs. A result that shrinks more has cancelled."""
 
@@ -39,6 +45,50 @@ class _Watched(NamedTuple):
     positions: np.ndarray
     errors: list[np.ndarray]
     expected: list[np.ndarray]
+
+
+def expected_at(judge: "Judge", args: Values) -> list[Expected]:
+    with outside_domain():
+        return judge.truth.exact(args)
+
+
+def later_findings(
+    judge: "Judge", args: Values, results: Values, expected: list[Expected] | None = None
+) -> list[Finding]:
+    """Most results for other values are plainly right by the spreads at hand, and need no runs of their own."""
+    with suppress(Unfair):
+        arrays, expected = judge.truth.comparable(results), expected or expected_at(judge, args)
+        if len(arrays) != len(expected) or not all(
+            _plainly_right(judge, k, arrays[k], expected[k]) for k in judge.limits
+        ):
+            return plain_faults(judge.at(args).findings(results))
+    return []
+
+
+def plain_faults(findings: list[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.tolerance_used > _LATER_MARGIN]
+
+
+def _plainly_right(judge: "Judge", k: int, actual: Array, wanted: Expected) -> bool:
+    bounds, positions = judge.limits[k], judge.spreads.positions(k)
+    if any(x is None or x.shape != bounds.expected.shape for x in (actual, wanted.values)):
+        return False
+    sampled, (found, values) = bounds.at(positions), _errors_at(judge, k, positions, actual, wanted)
+    if not is_inexact(bounds.standard.storage):
+        return not found.any()
+    spreads = np.abs(found) / np.fmax(sampled.magnitude, np.abs(values)) / unit_spread(bounds.standard)
+    spreads = np.where(sampled.has_one_answer(), spreads, 0)
+    typical = norm(np.minimum(spreads, WORST)) / np.sqrt(np.count_nonzero(values) or 1)
+    return bool(typical <= _LATER_MARGIN and np.mean(spreads > _LATER_MARGIN * WORST) <= _STRAYS)
+
+
+def _errors_at(
+    judge: "Judge", k: int, positions: np.ndarray, actual: Array, wanted: Expected
+) -> tuple[np.ndarray, np.ndarray]:
+    """Of a result for other arguments: some elements' errors, and their expected values."""
+    picked = Expected(*(x if x is None else widen(sample(x, positions)) for x in wanted))
+    found = errors(widen(sample(actual, positions)), picked.least_limits(judge.limits[k].standard))
+    return np.where(np.isfinite(picked.values), found, 0), picked.values
 
 
 def redrawn_findings(judge: "Judge", cold: Values, rerun: "Rerun") -> list[Finding]:
@@ -53,11 +103,11 @@ def redrawn_findings(judge: "Judge", cold: Values, rerun: "Rerun") -> list[Findi
         if all(new is old for new, old in zip(args, call.args, strict=True)):
             return []
         try:
-            expected = judge.expected_at(args)
+            expected = expected_at(judge, args)
         except Unfair:
             return []
         results = rerun(args)
-        if number == 1 and (stale := judge.later(args, results, expected)):
+        if number == 1 and (stale := later_findings(judge, args, results, expected)):
             return stale
         again = judge.truth.comparable(results)
         if any(
@@ -65,7 +115,7 @@ def redrawn_findings(judge: "Judge", cold: Values, rerun: "Rerun") -> list[Findi
         ):
             return []  # The shapes follow the values.
         for k, elements in watched.items():
-            found, values = judge.errors_at(k, elements.positions, again[k], expected[k])
+            found, values = _errors_at(judge, k, elements.positions, again[k], expected[k])
             # Smaller inputs give smaller results, and errors to match.
             shrinkage = norm(np.nan_to_num(values, posinf=0, neginf=0)) / (norm(elements.expected[0]) or 1)
             elements.errors.append(found / np.clip(shrinkage, _MOST_SHRINKAGE, 1))
@@ -73,7 +123,7 @@ def redrawn_findings(judge: "Judge", cold: Values, rerun: "Rerun") -> list[Findi
         del args, results, again, expected
         draws.append(number)
         passes, fails = _SURE.get(len(draws), (-1, np.inf))
-        if judge.is_large and len(draws) == _LARGE_DRAWS:
+        if judge.spreads.is_large and len(draws) == _LARGE_DRAWS:
             passes = fails = _SURE[2 * _LARGE_DRAWS][1]
         for k in list(watched) if passes > 0 else ():
             used = _used(judge, k, watched[k], stuck.get(k, 0))
@@ -103,10 +153,13 @@ def _draw(judge: "Judge", number: int) -> Values:
     ]
 
 
-def _watch(judge: "Judge", k: int, actual: np.ndarray) -> _Watched:
-    bounds, positions = judge.limits[k], judge.counted(k)
-    if judge.positions(k).size < np.prod(actual.shape) and judge.comparison(k).worst * WORST > LASTING_ALONE:
-        positions = np.union1d(positions, [judge.comparison(k).position])
+def _watch(judge: "Judge", k: int, actual: Array) -> _Watched:
+    bounds, positions = judge.limits[k], judge.spreads.counted(k)
+    if (
+        judge.spreads.positions(k).size < np.prod(actual.shape)
+        and judge.latest[k][1].worst * WORST > LASTING_ALONE
+    ):
+        positions = np.union1d(positions, [judge.latest[k][1].position])
     sampled = bounds.at(positions)
     return _Watched(positions, [errors(widen(sample(actual, positions)), sampled)], [sampled.expected])
 
@@ -125,23 +178,20 @@ def _used(judge: "Judge", k: int, elements: _Watched, stuck: float) -> float:
 
 
 def _stuck(judge: "Judge", k: int, elements: _Watched, draws: Sequence[int]) -> float:
-    """A value that hardly follows the inputs, as 1 + x does for small x, keeps its rounding error honestly."""
+    """A constant keeps its rounding error honestly, and so does 1 + x for small x."""
     precision, most = judge.limits[k].standard.precision, 0.0
-    for control in range(_CONTROLS // 2 if judge.is_large else _CONTROLS):
-        rounding, pair = replace(judge.rounding(precision, -1 - control), by_value=True), []
+    for control in range(_CONTROLS // 2 if judge.spreads.is_large else _CONTROLS):
+        rounding, pair = replace(judge.spreads.rounding(precision, -1 - control), by_value=True), []
         for row in (1 + control % 7, 1 + (control + 1) % 7):
             with suppress(TypeError):  # The run was refused.
-                results = judge.run(_draw(judge, draws[row]), precision, rounding)
+                results = judge.spreads.run(_draw(judge, draws[row]), precision, rounding)
                 pair.append(widen(sample(results[k], elements.positions)) - elements.expected[row])  # type: ignore[index]
         if len(pair) == 2:
             most = max(most, shared_error(np.array(pair) / _spreads(judge, k, elements)))
-    import os
-
-    os.environ.get("ST") and print("stuck", round(most, 2), end=" ")  # DEBUG
     return most
 
 
-def _finding(judge: "Judge", k: int, actual: np.ndarray, elements: _Watched, used: float) -> Finding:
+def _finding(judge: "Judge", k: int, actual: Array, elements: _Watched, used: float) -> Finding:
     lasting = np.nan_to_num(np.median(np.array(elements.errors).real, 0), posinf=0, neginf=0)
     size = norm(lasting) / (norm(np.nan_to_num(elements.expected[0])) or 1)
     complaint = (

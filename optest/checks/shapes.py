@@ -46,8 +46,9 @@ def require_wide(call: Call, k: int, expected: Array, kernel_dtype: np.dtype) ->
     converts = dtype_of(expected) == kernel_dtype and kernel_dtype not in _input_dtypes(call)
     if dtype_of(expected) != widest(dtype_of(expected)) and not converts:
         raise UsageError(
-            f"The reference of {call.record.operator} returned {dtype_of(expected)} for {call.results.name(k)}. "
-            f"It gets float64 arrays and must return {widest(dtype_of(expected))}: remove any conversion, such "
+            f"The reference of {call.record.operator} returned {dtype_of(expected)} for "
+            f"{call.results.name(k)}. It gets float64 arrays and must return {widest(dtype_of(expected))}: "
+            "remove any conversion, such "
             "as .float() or .astype(np.float32), and make new arrays in the dtype of its inputs."
         )
 

@@ -7,10 +7,12 @@ from ..calls.call import Call
 from ..calls.routine import Routine
 from ..errors import tolerated
 from ..inputs.changes import is_whole
-from ..numerics.arrays import Array, Values, dtype_of, size_of
+from ..numerics.arrays import Array, Values, dtype_of, namespace, size_of
+from ..numerics.compare import Limits
 from ..numerics.dtypes import FLOAT8, FLOAT16, FLOAT32, is_inexact, limits, unit_roundoff
-from ..numerics.rounding import HALF_FROM, Origin, Rounding, Run
-from ..numerics.tolerances import TOLERANCES, step_error
+from ..numerics.limits import least_limits, unit_spread
+from ..numerics.rounding import HALF_FROM, Origin, Rounding, Run, sum_drift
+from ..numerics.tolerances import TOLERANCES, Standard, step_error
 
 LARGE = 2**18
 """Elements, from which a run's time goes on arithmetic and not on calls."""
@@ -28,6 +30,15 @@ class Expected(NamedTuple):
     noise: Array = None
     count: Array = None
     """How many outputs each element reaches, which a backward has to add up."""
+
+    def least_limits(self, standard: Standard) -> Limits:
+        size = self.terms
+        if size is not None:
+            xp, unit = namespace(size), step_error(standard.precision)
+            drifts = sum_drift(self.count) / unit * (standard.precision != "float64")
+            size = xp.maximum(size, abs(self.values)) * xp.clip(drifts, 1, None)
+            size = xp.maximum(size, self.noise / unit_spread(standard))
+        return replace(least_limits(self.values, standard, size), low=self.low, high=self.high)
 
 
 class Truth(Protocol):
@@ -50,10 +61,10 @@ def rounding_for(precision: str, seed: int) -> Rounding:
 class Simulator:
     """A `Truth` that is one wide function's results."""
 
-    def __init__(self, call: Call, wide: Routine, traced: bool = True) -> None:
+    def __init__(self, call: Call, wide: Routine, traced: bool = True, exact_choices: bool = True) -> None:
         """`call` has the arguments that `wide` takes, as the kernel got them."""
         self.call, self.wide, self._traced, self._noted = call, wide, traced, not traced
-        self._narrow = replace(wide, precision=FLOAT32)
+        self._narrow, self._exact_choices = replace(wide, precision=FLOAT32), exact_choices
         self._origins: dict[str, list[Origin]] = {}
 
     def exact(self, args: Values) -> list[Expected]:
@@ -66,6 +77,7 @@ class Simulator:
         self, args: Values, precision: str, rounding: Rounding, narrow: bool, tape: list[Array] | None = None
     ) -> Values | None:
         routine = self._narrow if narrow else self.wide
+        rounding = rounding if self._exact_choices else replace(rounding, exact_choices=False)
         # A function that a tracer upsets is run as it is. One that float32 upsets gets float64 first.
         for traced in ([True] if narrow else [True, False]) if self._traced else [False]:
             with tolerated():

@@ -10,7 +10,6 @@ from ..calls.routine import Routine
 from ..errors import tolerated
 from ..numerics.arrays import Array, Values, dtype_of
 from ..numerics.dtypes import FLOAT64
-from ..numerics.rounding import Rounding
 from ..numerics.tolerances import Standard
 from ..results.findings import Finding
 from .capacity import within_memory
@@ -19,7 +18,7 @@ from .hazards import run_trials
 from .judge import Rerun, Verdicts
 from .output import OutputJudge
 from .shapes import shape_findings
-from .simulation import Expected
+from .simulation import Expected, Simulator
 
 
 def check_stated(call: Call, stated: Values, originals: Values | None) -> list[Finding]:
@@ -30,7 +29,7 @@ def check_stated(call: Call, stated: Values, originals: Values | None) -> list[F
         def make_judge(call: Call) -> Verdicts:
             if wide is None:
                 return _TableJudge(call, stated)
-            # Rounding an input can move a result a long way, so then the stated values are reached by two links.
+            # Rounding an input can move a result a long way, so stated values are reached by two links.
             linked = originals and _wide_kernel_agrees(call, wide, stated, originals)
             return OutputJudge(call, wide) if linked else _StatedJudge(call, wide, stated)
 
@@ -51,6 +50,7 @@ class _StatedJudge(OutputJudge):
     def __init__(self, call: Call, wide: Routine, stated: Values) -> None:
         super().__init__(call, wide)
         self.stated = stated
+        self.truth = self.spreads.truth = Simulator(call, wide, exact_choices=False)
 
     @cached_property
     def expected(self) -> list[Expected]:
@@ -64,9 +64,6 @@ class _StatedJudge(OutputJudge):
 
     def begin(self, k: int, actual: Array, standard: Standard, base: Array = None) -> None:
         super().begin(k, actual, standard, self._bases_of_runs[k] if k < len(self._bases_of_runs) else None)
-
-    def rounding(self, precision: str, number: int) -> Rounding:
-        return replace(super().rounding(precision, number), exact_choices=False)
 
     @cached_property
     def _bases_of_runs(self) -> Values:

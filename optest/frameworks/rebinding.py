@@ -1,4 +1,4 @@
-"""Copies a user's function so that the library functions which it names are wrapped. Nothing shared changes."""
+"""Copies a user's function with the library functions that it names wrapped. Nothing shared changes."""
 
 import sys
 from collections.abc import Callable

@@ -121,7 +121,7 @@ class _Rounding(TorchDispatchMode):
     def _round(
         self, step: _Step, origin: Origin, results: list[Array], call: Callable[..., Any], args: Any
     ) -> None:
-        places = [k for k, x in enumerate(args) if isinstance(x, torch.Tensor) and _is_inexact(x)]
+        places = [k for k, x in enumerate(args) if _has_data(x) and _is_inexact(x)]
 
         def again(operands: Sequence[Array]) -> list[Array]:
             given = dict(zip(places, operands, strict=True))
@@ -169,7 +169,12 @@ def _storage(tensor: Array) -> int:
 
 def _tensors(values: Sequence[Any]) -> list[Array]:
     members = (x for value in values for x in (value if isinstance(value, list | tuple) else [value]))
-    return [x for x in members if isinstance(x, torch.Tensor)]
+    return list(filter(_has_data, members))
+
+
+def _has_data(value: Any) -> bool:
+    # Autograd has tensors of zeros with no memory behind them.
+    return isinstance(value, torch.Tensor) and not value._is_zerotensor()
 
 
 def _is_inexact(tensor: Array) -> bool:

@@ -31,7 +31,7 @@ _EXACT_BELOW = 128
 def redrawn(args: Values, unit: float, number: int, within_range: bool) -> Values:
     """Each float array moved by a few roundings of `unit`. Signs, order, ties, zeros and symmetry are kept.
 
-    So is the range. An array of one value has none, and moves only if nothing else can, unless `within_range`.
+    So is the range. Without `within_range`, an array of one value moves too, if nothing else can.
     """
     floats = {k: x for k, x in enumerate(args) if x is not None and size_of(x) and is_inexact(dtype_of(x))}
     # Whole numbers may be labels, counts or masks, so they change only if nothing else can.

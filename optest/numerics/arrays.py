@@ -26,7 +26,7 @@ _MODULES = {"torch": "torch", "cupy": "cupy", "jax": "jax.numpy", "jaxlib": "jax
 
 def namespace(array: Array) -> Any:
     """The module whose functions take this array."""
-    return _namespace_of(type(array))
+    return _namespace_of(type(array))  # type: ignore[arg-type]
 
 
 @cache

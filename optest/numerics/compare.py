@@ -24,6 +24,7 @@ from .dtypes import FLOAT8, FLOAT16, FLOAT64, convert, is_inexact, limits, widen
 from .tolerances import TOLERANCES, Standard, Tolerance, coarsest
 
 _NOTABLE = 0.4
+"""Of its limit: an element this far out is worth watching in later draws."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,9 @@ class Limits:
     def at(self, positions: np.ndarray) -> "Limits":
         """Of the elements at these flat positions, on the host."""
         return self._each(lambda array: widen(sample(array, positions)))
+
+    def has_one_answer(self) -> Array:
+        return True if self.low is None else ~(self.low < self.high)
 
     def allowing(self, low: Array, high: Array) -> "Limits":
         """With any value from `low` to `high` as a right answer too."""

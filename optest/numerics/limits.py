@@ -1,7 +1,6 @@
 """Where limits come from: the spread of simulated runs or, with no function to rerun, the table."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -77,7 +76,7 @@ def widened_by(bounds: Limits, run: Array, base: Array, weight: float = 1.0) -> 
 
 
 @np.errstate(all="ignore")
-def with_room_for_few(bounds: Limits, sampled: Limits, deviations: Sequence[np.ndarray]) -> Limits:
+def with_room_for_few(bounds: Limits, sampled: Limits, deviations: np.ndarray) -> Limits:
     """The mean of a few errors strays further than that of many, and elements that share an error are few.
 
     `sampled` holds some of the elements, and `deviations` how far those moved in each run.
@@ -85,7 +84,7 @@ def with_room_for_few(bounds: Limits, sampled: Limits, deviations: Sequence[np.n
     if not is_inexact(bounds.standard.storage):
         return bounds
     spread = unit_spread(bounds.standard)
-    moves = np.nan_to_num(np.abs(deviations) / sampled.magnitude / spread, nan=0, posinf=0)
+    moves = deviations / sampled.magnitude / spread
     count = max(1, int(np.count_nonzero(counted(sampled, moves))))
     nonzero = count / max(1, sampled.expected.size)
     widest = max(1.0, math.sqrt(np.square(np.minimum(moves, 2)).sum(-1).max(initial=0) / count))

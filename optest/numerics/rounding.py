@@ -47,7 +47,8 @@ MOVES = VIEWS | _names("""
     zeros_like ones_like empty_like full_like empty_strided new_zeros new_ones new_empty new_full
     new_empty_strided nll_loss_backward""")
 CHOICES = _names("""
-    eq ne lt le gt ge equal not_equal less less_equal greater greater_equal eq_to lt_to le_to sign sgn heaviside
+    eq ne lt le gt ge equal not_equal less less_equal greater greater_equal eq_to lt_to le_to
+    sign sgn heaviside
     max min amax amin aminmax reduce_max reduce_min maximum minimum fmax fmin cummax cummin argmax argmin
     clip clamp clamp_min clamp_max hardtanh threshold hardtanh_backward threshold_backward
     sort argsort topk top_k partition argpartition kthvalue mode searchsorted bucketize
@@ -144,7 +145,7 @@ class Run:
         return self.rounding.exact_choices and (name in CHOICES or name in _PERIODIC)
 
     def factor(self, value: Any, origin: Origin, step_origin: Origin) -> Any:
-        """An operand of an arithmetic step. By value, a constant that meets the inputs is really rounded to their type."""
+        """An operand of a step. By value, a constant that meets the inputs is really rounded to their type."""
         if (
             not self.rounding.by_value
             or origin >= Origin.WHOLE
@@ -200,7 +201,8 @@ class Run:
             if _RESAMPLING.match(name) and size_of(result):
                 # Its weights and coordinates are not seen, and their error goes with the contrast.
                 length = max(length for x in (*operands, result) for length in x.shape[-2:])
-                result = result + max(unit, min(unit, _SINGLE) * length) * abs(result).mean() * self._noise(result)
+                amount = max(_HIDDEN_ROUNDINGS * unit, min(unit, _SINGLE) * length)
+                result = result + amount * abs(result).mean() * self._noise(result)
             moved = self._moved(
                 result if exact is None else cast(result, dtype_of(result), copy=True),
                 unit,
@@ -240,7 +242,7 @@ class Run:
         return xp.sin(phase) * math.sqrt(2 / 3)  # The mean square of uniform noise.
 
     def _base(self, values: Array) -> Array:
-        """What the first call on the tape had here. Noise that followed later calls would swamp their differences."""
+        """What the first call on the tape had here. Noise that followed later ones would swamp differences."""
         if self._earlier is not None:
             earlier = next(self._earlier, values)
             return earlier if earlier is None or values is None or earlier.shape == values.shape else values

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from unittest import SkipTest
 
 import numpy as np
 
 from ..errors import UsageError, is_out_of_memory
-from ..numerics.arrays import Array, sample, size_of, ulp
+from ..numerics.arrays import Array, dtype_of, sample, size_of, ulp
+from ..numerics.bits import crude_rounding
 from ..numerics.compare import Comparison, Limits, find_worst
 from ..numerics.dtypes import is_inexact, widen
 from ..numerics.tolerances import Standard
@@ -112,6 +113,17 @@ def value_finding(
         pattern=pattern,
         error_map=error_map(worst.shares),
     )
+
+
+def rounding_finding(subject: str, actual: Array, bounds: Limits, result: Comparison) -> Finding | None:
+    """For a result that is inside its limits."""
+    standard = bounds.standard
+    if standard.tolerance.given() or dtype_of(actual) != standard.storage or actual.itemsize > 2:
+        return None
+    if not (crude := crude_rounding(sample(actual), sample(bounds.expected), standard)):
+        return None
+    complaint = "is inside the limits, but has an error that rounding does not explain"
+    return replace(value_finding(subject, actual, bounds, result, complaint), pattern=crude)
 
 
 def cannot_fail(subject: str, standard: Standard) -> Finding:

@@ -28,15 +28,25 @@ class Home:
 
     def array(self, values, dtype="bfloat16"):
         values = values.astype(optest.as_dtype(dtype))
-        return self.xp.asarray(values) if self.framework == "cupy" else to_framework(values, self.framework, self.place)
+        return (
+            self.xp.asarray(values)
+            if self.framework == "cupy"
+            else to_framework(values, self.framework, self.place)
+        )
 
     def cast(self, x, dtype):
-        return x.to(getattr(self.xp, dtype)) if self.framework == "torch" else x.astype(optest.as_dtype(dtype))
+        return (
+            x.to(getattr(self.xp, dtype)) if self.framework == "torch" else x.astype(optest.as_dtype(dtype))
+        )
 
     def fused(self, function, dtype="bfloat16"):
         def kernel(*arrays):
             results = function(*(self.cast(x, "float32") for x in arrays))
-            return tuple(self.cast(y, dtype) for y in results) if type(results) is tuple else self.cast(results, dtype)
+            return (
+                tuple(self.cast(y, dtype) for y in results)
+                if type(results) is tuple
+                else self.cast(results, dtype)
+            )
 
         return kernel
 
@@ -57,7 +67,9 @@ def rms_norm(x, w):
 
 def rms_norm_backward(grad, x, w, factor=1):
     scale = ((x * x).mean(-1, keepdims=True) + 1e-6) ** -0.5
-    return scale * (grad * w - x * scale**2 * (grad * w * x).mean(-1, keepdims=True)), (grad * x * scale).sum(0) * factor
+    return scale * (grad * w - x * scale**2 * (grad * w * x).mean(-1, keepdims=True)), (grad * x * scale).sum(
+        0
+    ) * factor
 
 
 @both_twins
@@ -66,7 +78,9 @@ def test_output_that_is_an_epsilon_out(home, faulty, dtype):
     error = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 2**-19}[dtype] * faulty
     inputs = home.array(sample(ROWS, COLUMNS), dtype), home.array(sample(COLUMNS), dtype)
     with verdict(faulty):
-        record = optest.check_output(home.fused(lambda x, w: rms_norm(x, w) * (1 + error), dtype), inputs, reference=rms_norm)
+        record = optest.check_output(
+            home.fused(lambda x, w: rms_norm(x, w) * (1 + error), dtype), inputs, reference=rms_norm
+        )
         assert not any("traced" in note for note in record.notes)
 
 
@@ -82,7 +96,9 @@ def test_gradient_that_is_an_epsilon_out(home, faulty):
 def test_op_as_its_own_reference(home, faulty):
     inputs = home.array(sample(ROWS, COLUMNS), "float32"), home.array(sample(COLUMNS), "float32")
     with verdict(faulty):
-        optest.check_grad(rms_norm, inputs, backward=lambda *arrays: rms_norm_backward(*arrays, 1 + 1e-3 * faulty))
+        optest.check_grad(
+            rms_norm, inputs, backward=lambda *arrays: rms_norm_backward(*arrays, 1 + 1e-3 * faulty)
+        )
 
 
 def test_one_wrong_element_is_named(home):
@@ -90,18 +106,28 @@ def test_one_wrong_element_is_named(home):
     spike[123, 456] = 1
     spike = home.array(spike, "float32")
     with pytest.raises(KernelError, match="wrong in 1 of") as caught:
-        optest.check_output(home.fused(lambda x: x * x + spike), (home.array(sample(ROWS, COLUMNS)),), reference=lambda x: x * x)
+        optest.check_output(
+            home.fused(lambda x: x * x + spike),
+            (home.array(sample(ROWS, COLUMNS)),),
+            reference=lambda x: x * x,
+        )
     assert caught.value.findings[0].index == (123, 456)
 
 
 @both_twins
 def test_masks_and_integers(home, faulty):
     def op(x):
-        return home.xp.where(x > 0, x, -math.inf), (x >= 0) if faulty else (x > 0), home.cast(x, "float32").argmax(-1)
+        return (
+            home.xp.where(x > 0, x, -math.inf),
+            (x >= 0) if faulty else (x > 0),
+            home.cast(x, "float32").argmax(-1),
+        )
 
     x = home.array(np.round(sample(ROWS, COLUMNS) * 8) / 8)
     with verdict(faulty):
-        optest.check_output(op, (x,), reference=lambda x: (home.xp.where(x > 0, x, -math.inf), x > 0, x.argmax(-1)))
+        optest.check_output(
+            op, (x,), reference=lambda x: (home.xp.where(x > 0, x, -math.inf), x > 0, x.argmax(-1))
+        )
 
 
 @both_twins
@@ -112,7 +138,9 @@ def test_ties_may_go_to_any_element(home, faulty):
 
     x = home.array(np.round(sample(ROWS, COLUMNS) * 4) / 4, "float32")
     with verdict(faulty):
-        optest.check_grad(lambda x: home.xp.amax(x, -1), (x,), backward=backward, reference=lambda x: home.xp.amax(x, -1))
+        optest.check_grad(
+            lambda x: home.xp.amax(x, -1), (x,), backward=backward, reference=lambda x: home.xp.amax(x, -1)
+        )
 
 
 def test_nothing_large_comes_to_the_host(home, monkeypatch):
@@ -152,7 +180,10 @@ def test_declared_class_repeats_a_stretch_of_values(home, faulty, monkeypatch):
 def test_numpy_reference_of_a_gpu_case_says_that_it_is_slow(home, monkeypatch):
     monkeypatch.setattr("optest.checks.capacity._WORTH_ASKING", ROWS)
     shown = []
-    monkeypatch.setattr("optest.results.records.progress_listeners", [*progress_listeners, lambda text, *_: shown.append(text)])
+    monkeypatch.setattr(
+        "optest.results.records.progress_listeners",
+        [*progress_listeners, lambda text, *_: shown.append(text)],
+    )
     inputs = home.array(sample(ROWS, COLUMNS)), home.array(sample(COLUMNS))
     optest.check_output(home.fused(rms_norm), inputs, reference=rms_norm, reference_framework="numpy")
     assert shown and all(("far quicker" in text) == (home.place == "cuda") for text in shown)
@@ -161,7 +192,7 @@ def test_numpy_reference_of_a_gpu_case_says_that_it_is_slow(home, monkeypatch):
 def test_check_that_cannot_fit_says_so_first(home, monkeypatch):
     monkeypatch.setattr("optest.checks.capacity._WORTH_ASKING", ROWS)
     monkeypatch.setattr(get_framework(home.framework), "free_memory", lambda device: 10**6)
-    with pytest.raises(UsageError, match=r"does not fit.* up to about [\d,]+ elements would fit"):
+    with pytest.raises(UsageError, match=r"does not fit.* Up to about [\d,]+ elements would fit"):
         optest.check_output(pytest.fail, (home.array(sample(ROWS, COLUMNS)),), reference=lambda x: x)
 
 

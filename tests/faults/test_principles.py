@@ -16,7 +16,7 @@ from .planted import both_twins, run_declared, verdict
 torch = pytest.importorskip("torch")
 from torch.nn import functional  # noqa: E402
 
-from .first.torch_tools import (
+from .first.torch_tools import (  # noqa: E402
     causal_attention,
     cross_entropy,
     custom,
@@ -25,7 +25,8 @@ from .first.torch_tools import (
     one_hot,
     rms_norm,
     scores,
-)  # noqa: E402
+)
+from .second.torch_formulas import FlashAttention  # noqa: E402
 
 BFLOAT16, FLOAT16, FLOAT32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -136,6 +137,12 @@ class TestSpreads:
             op, (normal(500, dtype=dtype) * scale,), reference=lambda x: 1 / (1 + (-x).exp())
         )
         assert record.status == "passed"
+
+    @pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16, FLOAT32], ids=str)
+    @pytest.mark.parametrize("scale", [1, 16])
+    def test_product_reached_through_the_rounded_output(self, normal, dtype, scale):
+        inputs = [normal(256, 8, 64, dtype=dtype) * factor for factor in (scale, 1, 1)]
+        assert optest.check_grad(FlashAttention.apply, inputs, reference=causal_attention).status == "passed"
 
     @pytest.mark.parametrize("framework", ["torch", "numpy"])
     def test_plain_cross_entropy_on_generated_logits(self, place, framework):

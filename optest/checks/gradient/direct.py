@@ -44,8 +44,8 @@ class DirectJudge(Judge):
     def __init__(
         self, call: Call, truth: Simulator, wrt: Sequence[int], at: Callable[[Values], Verdicts]
     ) -> None:
-        super().__init__(call, truth)
-        self.wrt, self.at, self._draws = wrt, at, count()  # type: ignore[method-assign]
+        super().__init__(call, truth, at)
+        self.wrt, self._draws = wrt, count()
         self._hair_dtype = truth.wide.precision or FLOAT64
 
     def exempt(self, k: int, actual: Array, bounds: Limits) -> Limits:
@@ -53,19 +53,16 @@ class DirectJudge(Judge):
         finite = namespace(bounds.expected).isfinite(bounds.expected)
         return bounds if finite.all() else bounds.excusing(~finite)
 
-    def leeway(self, k: int, actual: Array, last: bool) -> None:
+    def unseen_rounding(self, k: int, actual: Array) -> Limits:
+        def size_at(scale: float) -> Array:
+            args, position = list(self.call.args), self.call.cotangents + self.wrt[k]
+            args[position] = cast(args[position], working_dtype(args[position])) * scale
+            return abs(self._gradients(args)[k])
+
+        return with_saturation(actual, with_overflowing_terms(actual, self.limits[k]), size_at)
+
+    def other_answers(self, k: int, actual: Array) -> Limits:
         bounds, position = self.limits[k], self.call.cotangents + self.wrt[k]
-        if last:
-
-            def size_at(scale: float) -> Array:
-                args = [
-                    cast(x, working_dtype(x)) * scale if j == position else x
-                    for j, x in enumerate(self.call.args)
-                ]
-                return abs(self._gradients(args)[k])
-
-            self.limits[k] = with_saturation(actual, with_overflowing_terms(actual, bounds), size_at)
-            return
         if isinstance(self.truth, WideBackward):
             drift = (
                 _DRIFTS
@@ -74,14 +71,14 @@ class DirectJudge(Judge):
             )
             bounds = replace(bounds, magnitude=namespace(drift).maximum(bounds.magnitude, drift))
         bounds, unfinished = across_kinks(
-            actual, bounds, lambda flags: (g[k] for g in self._nearby(k, flags)), self.is_large
+            actual, bounds, lambda flags: (g[k] for g in self._nearby(k, flags)), self.spreads.is_large
         )
         if unfinished:
             # So many tie that they cannot all be put in the lead. What they get must still add up.
             xp, x = namespace(actual), beside(widened(self.call.args[position]), actual)
             tied = xp.isin(x, x[bounds.low < bounds.high]) & xp.isfinite(widened(actual))
             bounds = bounds.excusing(tied & unexplained(actual, bounds))
-        self.limits[k] = bounds
+        return bounds
 
     def findings(self, results: Values) -> list[Finding]:
         found = super().findings(results)

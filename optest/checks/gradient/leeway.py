@@ -1,4 +1,4 @@
-"""What a gradient may be besides the expected one: any subgradient at a kink, or little where it has died away."""
+"""What a gradient may be besides the expected one: a subgradient, or little where it has died away."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -32,7 +32,7 @@ def jumped(bounds: Limits, nearby: Array) -> Array:
 def across_kinks(
     actual: Array, bounds: Limits, nearby: Callable[[Array], Iterable[Array]], hurried: bool
 ) -> tuple[Limits, bool]:
-    """With the gradients at points very near allowed too, and whether more such points would still have helped.
+    """With the gradients at points very near allowed too, and whether more points would still help.
 
     `nearby` gives some, having moved only the elements that are flagged, or all for None. Of many that tie,
     a round puts one in the lead.
@@ -61,7 +61,8 @@ def across_kinks(
 def with_saturation(actual: Array, bounds: Limits, size_at: Callable[[float], Array]) -> Limits:
     """A slope that has died away exponentially, as tanh's does, is rounded like the slope that it came from.
 
-    A backward gets it as a difference, such as 1 - y * y. `size_at` gives the gradient's size with its input scaled.
+    A backward gets it as a difference, such as 1 - y * y.
+    `size_at` gives the gradient's size with its input scaled.
     """
     xp, wrong, knee = namespace(actual), unexplained(actual, bounds), 0 * bounds.magnitude
     sizes = (finite_or(cast(size_at(2.0**-halvings), dtype_of(knee)), 0) for halvings in range(_HALVINGS))

@@ -27,7 +27,7 @@ from ...numerics.arrays import (
 from ...numerics.differences import Ray, best_ray
 from ...numerics.dtypes import FLOAT32, FLOAT64, unit_roundoff
 from ...numerics.structure import split
-from ..judge import random_function
+from ..spreads import random_function
 
 _NOISY = 1 / 16
 """A ray whose errors are this share of its slopes is looked into."""
@@ -104,7 +104,7 @@ class Survey:
         return {k: self._ray(k) for k in self.wrt if size_of(self.loss.args[k]) and len(self.loss.base)}
 
     def _ray(self, k: int) -> Ray:
-        """Differences of a random function, or of one that rounds to half precision, would excuse anything."""
+        """Differences of a random function, or one that rounds to half precision, would excuse anything."""
         loss, call, x = self.loss, self.call, self.loss.input(k)
         ray, base = best_ray(lambda x: loss.outputs({k: x}), x, loss.dtype, call.rng(f"ray {k}")), loss.base
         xp = namespace(base)

@@ -43,7 +43,7 @@ class Plan(NamedTuple):
 
 @dataclass(frozen=True)
 class Probes:
-    """For one input. A measurement is the gradient along a direction of length 1, so for one element, itself."""
+    """For one input. A measurement is the gradient along a direction of length 1, such as one element's."""
 
     loss: Loss
     k: int

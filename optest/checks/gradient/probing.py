@@ -14,7 +14,7 @@ from ...numerics.differences import inward, step_sizes
 from ...numerics.limits import table_limits, unit_spread, widened_by
 from ...numerics.tolerances import Standard, Tolerance, step_error
 from ...results.findings import Finding, value_finding
-from ..judge import Judge, Rerun, Verdicts, first_limits
+from ..judge import Judge, Rerun, Verdicts
 from ..simulation import Expected, Simulator
 from .leeway import across_kinks, is_excused, with_overflowing_terms, with_saturation
 from .loss import Survey
@@ -25,11 +25,11 @@ from .wide_backward import nudged
 _MEASUREMENTS, _FEWEST_PROBES, _MOST_PROBES = 160, 2, 16
 """For the rule's averages, each part is cut into as many groups as give this many measurements in all."""
 _GROUP_ERROR, _LEAST_GROUP = 1 / 8, 32
-"""Groups that look for single faults are so small that their rounding does not hide an error of this share."""
+"""Groups that look for single faults are so small that rounding does not hide an error of this share."""
 _WORK, _DEVICE_WORK, _CALL_WORK = 2**29, 2**31, 2**15
 """Elements that those groups' runs may read and write for one input, and what a call costs by itself."""
 _SUSPECT, _SUSPECTS, _BRANCHES = 3, 2, 6
-"""From how many usual errors a group is looked into, how many are in each part, and into how many it is cut."""
+"""From how many usual errors a group is looked into, how many of a part are, and how it is cut."""
 _MESSAGE_PROBES, _MESSAGE_ELEMENTS = 512, 2**14
 _FIXED_RUNS, _CLEAR_OF_NOISE = 6, 16
 _SHORTER, _OFF_TIES = (61, 2903), 16
@@ -43,8 +43,8 @@ class _MeasuredJudge(Judge):
 
     def __init__(self, truth: Measurements, at: Callable[[Values], Verdicts], chosen: bool = False) -> None:
         """Elements that were `chosen` for their errors say nothing of the average one."""
-        super().__init__(truth.survey.call, truth)
-        self.at, self._chosen, self._draws = at, chosen, count()  # type: ignore[method-assign]
+        super().__init__(truth.survey.call, truth, at, averages=not chosen)
+        self._draws = count()
 
     def standard(self, k: int, storage: np.dtype) -> Standard:
         return _real(self.call.standard(k, storage))
@@ -59,41 +59,35 @@ class _MeasuredJudge(Judge):
         )
         return bounds.excusing(beside(tainted, actual) & ~xp.isfinite(actual))
 
-    def _make_room(self, k: int) -> None:
-        super()._make_room(k)
-        if self._chosen:
-            self.limits[k] = replace(self.limits[k], aggregate=math.inf)
+    def unseen_rounding(self, k: int, actual: Array) -> Limits:
+        def size_at(scale: float) -> Array:
+            measured = self._measured(k, lambda x: widened(x) * scale)
+            return measured.terms * (measured.terms > _CLEAR_OF_NOISE * measured.noise)
 
-    def leeway(self, k: int, actual: Array, last: bool) -> None:
+        return with_saturation(actual, with_overflowing_terms(actual, self._with_fixed_maxima(k)), size_at)
+
+    def other_answers(self, k: int, actual: Array) -> Limits:
         (probes, plan), bounds = self.truth.plans[k], self.limits[k]
-        if last:
-
-            def size_at(scale: float) -> Array:
-                measured = self._measured(k, lambda x: widened(x) * scale)
-                return measured.terms * (measured.terms > _CLEAR_OF_NOISE * measured.noise)
-
-            bounds = self._with_fixed_maxima(k)
-            self.limits[k] = with_saturation(actual, with_overflowing_terms(actual, bounds), size_at)
-            return
 
         def nearby(_: Array) -> list[Array]:
             sizes = _OFF_TIES * step_sizes(probes.x, probes.ray.step, probes.ray.typical)
             move = inward(probes.x, sizes, self.call.rng(f"kinks {next(self._draws)}"), least=0.1)
             return [self._measured(k, lambda x: nudged(x, side * move)).values for side in (1, -1)]  # noqa: B023
 
-        if unexplained(actual, bounds).any():
-            for factor in _SHORTER:
-                bounds = _at_jumps(bounds, self.expected[k], probes.measure(probes.loss, plan, 1 / factor))
-            self.limits[k] = (
-                across_kinks(actual, bounds, nearby, self.is_large)[0] if _has_ties(probes.x) else bounds
-            )
+        if not unexplained(actual, bounds).any():
+            return bounds
+        for factor in _SHORTER:
+            bounds = _at_jumps(bounds, self.expected[k], probes.measure(probes.loss, plan, 1 / factor))
+        return (
+            across_kinks(actual, bounds, nearby, self.spreads.is_large)[0] if _has_ties(probes.x) else bounds
+        )
 
     def _with_fixed_maxima(self, k: int) -> Limits:
         bounds, args = self.limits[k], self.call.args
         precision = bounds.standard.precision
-        fixed = [replace(self.rounding(precision, n), fixed_maxima=True) for n in range(_FIXED_RUNS)]
-        base = self.run(args, precision, replace(fixed[0], unit=0, subnormal_step=0))
-        for run in filter(None, (self.run(args, precision, rounding) for rounding in fixed if base)):
+        fixed = [replace(self.spreads.rounding(precision, n), fixed_maxima=True) for n in range(_FIXED_RUNS)]
+        base = self.spreads.run(args, precision, replace(fixed[0], unit=0, subnormal_step=0))
+        for run in filter(None, (self.spreads.run(args, precision, rounding) for rounding in fixed if base)):
             bounds, before = widened_by(bounds, run[k], base[k]), bounds  # type: ignore[index]
             if before is self.limits[k] and not (bounds.magnitude > _CLEAR_OF_NOISE * before.magnitude).any():
                 return before  # No maximum has cancelled anything.
@@ -127,15 +121,12 @@ class _MeasuredJudge(Judge):
             return full
 
         gradient = spread_out(actual, gradient)
-        arrays = {name: getattr(bounds, name) for name in ("expected", "magnitude", "low", "high")}
-        full = replace(
-            bounds,
-            **{
-                name: spread_out(x, np.abs(gradient) + 1 if name == "magnitude" else gradient)
-                for name, x in arrays.items()
-                if x is not None
-            },
+        low, high = (None if x is None else spread_out(x, gradient) for x in (bounds.low, bounds.high))
+        expected, magnitude = (
+            spread_out(bounds.expected, gradient),
+            spread_out(bounds.magnitude, abs(gradient) + 1),
         )
+        full = replace(bounds, expected=expected, magnitude=magnitude, low=low, high=high)
         judged = np.unique(positions)
         if probes.x.ndim > len(self.call.results.shapes[k]):
             subject += " (real and imaginary parts on a last axis)"
@@ -146,7 +137,7 @@ class _MeasuredJudge(Judge):
 
 
 class ProbingJudge:
-    """Groups cover every element, and give the averages. Smaller ones lead to the elements to measure singly."""
+    """Groups cover every element, and give the averages. Smaller ones lead to single suspects."""
 
     def __init__(
         self, survey: Survey, forward: Simulator, at: Callable[[Values], Verdicts], hints: Mapping[int, int]
@@ -297,10 +288,10 @@ def _broad_plan(probes: Probes) -> Plan:
 
 
 def _scores(probes: Probes, plan: Plan, measured: Expected | None, standard: Standard) -> np.ndarray:
-    """Each group's error in its least spreads. One with a kink in it may hide a fault, so it is a suspect too."""
+    """Each group's error in its least spreads. A kink may hide a fault, so it makes a suspect too."""
     measured = measured or probes.measure(probes.loss, plan)
     own = namespace(probes.x).nan_to_num(probes.project(probes.gradient, plan, power=2) ** 0.5, posinf=0)
-    bounds = first_limits(measured._replace(terms=measured.terms + own), standard)
+    bounds = measured._replace(terms=measured.terms + own).least_limits(standard)
     scores = on_host(
         abs(errors(probes.project(probes.gradient, plan), bounds)) / bounds.magnitude
     ) / unit_spread(standard)
@@ -317,7 +308,7 @@ def _narrowed(probes: Probes, plan: Plan, standard: Standard) -> Plan:
 
 
 def _positions(probes: Probes, plan: Plan | None) -> np.ndarray:
-    """The flat position in the input of each single measurement; for None, of each part's elements in order."""
+    """The flat position of each single measurement; for None, of each part's elements in order."""
     rows = probes.structure.rows(np.arange(size_of(probes.x)).reshape(probes.x.shape))
     ordered = np.take_along_axis(rows, on_host(probes.order), 1)
     return ordered if plan is None else ordered[np.arange(len(ordered)), plan.starts]
@@ -329,7 +320,7 @@ def _has_ties(x: Array) -> bool:
 
 
 def _at_jumps(bounds: Limits, usual: Expected, shorter: Expected) -> Limits:
-    """Nothing is required where a shorter step is steeper: at a jump or a pole. Elsewhere it shows the step's error."""
+    """A shorter step shows the usual one's error. It is steeper at a jump or a pole, where anything goes."""
     xp, change = namespace(usual.values), abs(shorter.values - usual.values)
     changed = change > 2 * shorter.noise
     steeper = shorter.terms > 1.25 * usual.terms + 2 * shorter.noise

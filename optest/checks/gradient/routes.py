@@ -16,7 +16,8 @@ from ...numerics.compare import compare
 from ...numerics.dtypes import FLOAT64
 from ...numerics.limits import table_limits
 from ...results.findings import Fault, Finding, Unfair, mismatch, outside_domain
-from ..judge import LATER_MARGIN, Rerun, Verdicts
+from ..judge import Rerun, Verdicts
+from ..redraws import expected_at, later_findings, plain_faults
 from ..shapes import inferred_finding, require_wide
 from ..simulation import Simulator
 from .cotangents import coherent
@@ -147,7 +148,7 @@ class GradientJudge:
             if (self.verified and not self.verified.holds_at(args)) or (
                 self._judge is None and not self._agrees_at(args, results)
             ):
-                return [f for f in self.at(args).findings(results) if f.tolerance_used > LATER_MARGIN]
+                return plain_faults(self.at(args).findings(results))
         return self._judge.later(args, results) if self._judge else []
 
     def redrawn(self, cold: Values, rerun: Rerun) -> list[Finding]:
@@ -157,8 +158,8 @@ class GradientJudge:
         with suppress(Unfair):
             # The true function goes first, since the values may be outside its domain.
             if self._judge and self._judge is self.by_reference:
-                expected = self.by_reference.expected_at(args)
-                found = self.by_reference.later(args, rerun(args), expected)
+                expected = expected_at(self.by_reference, args)
+                found = later_findings(self.by_reference, args, rerun(args), expected)
                 del expected
             else:
                 with outside_domain():
@@ -193,7 +194,7 @@ class GradientJudge:
         for k, flags in excused.items():
             if flags.any() and not self.call.generated:
                 self.call.record.note(
-                    f"Not checked singly: some elements of {self.call.results.name(k)}, at jumps, poles or ties."
+                    f"Not checked singly: {self.call.results.name(k)} at some jumps, poles or ties."
                 )
         return self._judge.conclude()
 

@@ -30,7 +30,7 @@ def probed_tie_findings(
     spreads: Sequence[Array],
     values: np.ndarray,
 ) -> list[Finding]:
-    """Move the elements that have these `values` together. They stay tied, so the forward has a derivative."""
+    """Move the elements with these `values` together. They stay tied, so the forward has a derivative."""
     loss, first = inputs[0].loss, min(inputs, key=lambda probes: probes.ray.step)
     # Zero is a kink of its own for so many functions that its wide range would hide the others' errors.
     batches = [values[values == 0], *(values[values != 0][start::_BATCHES] for start in range(_BATCHES))]

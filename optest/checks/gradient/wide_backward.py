@@ -1,4 +1,4 @@
-"""The operator's own backward in a wide type, which may stand for the truth once differences agree with it."""
+"""The operator's own backward in a wide type, which stands for the truth once differences agree with it."""
 
 import math
 from functools import cached_property
@@ -59,7 +59,7 @@ class WideBackward(Simulator):
     @cached_property
     @np.errstate(all="ignore")
     def uncertainty(self) -> float | None:
-        """Of its agreement with differences, as a share of their size. None if it does not agree, or cannot tell."""
+        """Of its agreement with differences, as a share of their size. None if they do not vouch for it."""
         loss, most = self.survey.loss, 0.0
         for k, ray in self.survey.rays.items():
             point = [*loss.weighted(ray.weights), *loss.moved({k: loss.input(k) + 2 * ray.displacement})]

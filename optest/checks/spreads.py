@@ -1,0 +1,148 @@
+"""Turns simulated runs into limits, a few runs at a time."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ..calls.call import Call
+from ..errors import UsageError
+from ..numerics.arrays import Array, Values, finite_or, norm, sample, sample_positions, size_of
+from ..numerics.compare import Limits, allowed_error
+from ..numerics.dtypes import widen
+from ..numerics.lasting import lasting_limit, resolution
+from ..numerics.limits import counted, unit_spread, widened_by, with_room_for_few
+from ..numerics.rounding import Rounding
+from ..results.records import show_progress
+from .simulation import LARGE, Truth, rounding_for
+
+RUNS = 20
+_ORDINARY_RUNS, _FAR = 16, 3
+"""The runs after these move everything this many times as far, to reach kinks that are nearby."""
+_SAMPLE = 2**14
+"""Elements of each result on which averages over runs and draws are taken."""
+_ILL_CONDITIONED = 16
+"""Runs that move a result by this many roundings are looked into."""
+_USUALLY_STUCK = 0.45
+"""In spreads, for the resolution: how much of honest rounding lasts is measured only near a failure."""
+
+
+class Spreads:
+    """The limits of some results, by position. They only ever widen."""
+
+    def __init__(self, call: Call, truth: Truth, averages: bool = True) -> None:
+        """Without `averages`, only single elements have limits."""
+        self.call, self.truth, self._averages = call, truth, averages
+        self.limits: dict[int, Limits] = {}
+        self.is_large = self._narrow = max(size_of(x) for x in call.args if x is not None) >= LARGE
+        self._careful = False
+        self._runs: Counter[str] = Counter()
+        self._bases: dict[int, Array] = {}
+        self._moves: dict[int, np.ndarray] = {}
+
+    def add(self, k: int, bounds: Limits, base: Array) -> None:
+        """`base` is what the simulated runs scatter about."""
+        self.limits[k], self._bases[k] = bounds, base
+        self._moves[k] = np.zeros((0, len(self.positions(k))))
+        self._make_room(k)
+
+    def runs(self, k: int) -> int:
+        return self._runs[self.limits[k].standard.precision]
+
+    def simulate(self, k: int, count: int, regroups: bool = False) -> None:
+        """Make it that many runs for result `k`, and for the others of its precision."""
+        precision = self.limits[k].standard.precision
+        members = [j for j, bounds in self.limits.items() if bounds.standard.precision == precision]
+        numbers = range(self._runs[precision], count)
+        for number in numbers:
+            show_progress("simulating rounding", number, RUNS)
+            reach, rounding = _FAR if number >= _ORDINARY_RUNS else 1, self.rounding(precision, number)
+            rounding = replace(rounding, unit=rounding.unit * reach, regroups=regroups)
+            results, moves = self._usable_run(members, precision, rounding)
+            for j, move in moves.items():
+                self.limits[j] = widened_by(self.limits[j], results[j], self._bases[j], 1 / reach)
+                self._moves[j] = np.vstack([self._moves[j], finite_or(np.abs(move), 0) / reach])
+            self._runs[precision] += 1
+            del results
+        for j in members if numbers else ():
+            self._make_room(j)
+
+    def rounding(self, precision: str, number: int) -> Rounding:
+        rounding = rounding_for(precision, self.call.seed * 1024 + number)
+        return replace(rounding, keeps_unit_range=self._careful)
+
+    def run(self, args: Values, precision: str, rounding: Rounding) -> Values | None:
+        # TF32 may be on, and only bfloat16 is coarse enough not to feel it.
+        return self.truth.simulated(args, precision, rounding, self._narrow and precision == "bfloat16")
+
+    def positions(self, k: int) -> np.ndarray:
+        return sample_positions(size_of(self.limits[k].expected), _SAMPLE)
+
+    def sampled(self, k: int, array: Array) -> np.ndarray:
+        return widen(sample(array, self.positions(k))) * 1.0
+
+    def counted(self, k: int) -> np.ndarray:
+        """The sampled positions that have one right answer, and errors to average."""
+        sampled = self.limits[k].at(self.positions(k))
+        return self.positions(k)[counted(sampled, self._moves[k]) & sampled.has_one_answer()]
+
+    def resolution(self, k: int) -> float:
+        """Infinite where it is not known, or the result is zero."""
+        if not (runs := len(self._moves[k])):
+            return np.inf
+        sampled = self.limits[k].at(self.counted(k))
+        if sampled.standard.tolerance.given():
+            return 1 / (np.abs(sampled.expected) / allowed_error(sampled)).max(initial=0)
+        # What the spreads would have grown to by the last run, about as the range of a normal sample does.
+        growth = (np.log(2 * _ORDINARY_RUNS) / np.log(2 * min(runs, _ORDINARY_RUNS))) ** 0.75
+        grown = np.where(sampled.magnitude > np.abs(sampled.expected), growth, 1) * sampled.magnitude
+        limit = lasting_limit(max(1, sampled.expected.size), _USUALLY_STUCK)
+        return float(resolution(sampled.expected / grown / unit_spread(sampled.standard), limit))
+
+    def _make_room(self, k: int) -> None:
+        bounds = with_room_for_few(self.limits[k], self.limits[k].at(self.positions(k)), self._moves[k])
+        self.limits[k] = bounds if self._averages else replace(bounds, aggregate=np.inf)
+
+    def _usable_run(
+        self, members: Sequence[int], precision: str, rounding: Rounding
+    ) -> tuple[Values, dict[int, np.ndarray]]:
+        """Its results, and how far a sample of each has moved. One that goes astray is made with more care."""
+        results, moves = self.run(self.call.args, precision, rounding) or [], {}
+        lost = wild = False
+        for k in members:
+            if k < len(results) and results[k] is not None and results[k].shape == self._bases[k].shape:
+                base = self.sampled(k, self._bases[k])
+                moves[k] = self.sampled(k, results[k]) - base
+                lost |= not np.isfinite(moves[k][np.isfinite(base)]).all()
+                wild |= _size(moves[k]) > _ILL_CONDITIONED * rounding.unit * _size(base)
+        if wild and not self._runs[precision]:
+            self._require_repeatable(members, rounding.unit)
+        if self._narrow and precision == "bfloat16" and (lost or wild or not results):
+            self._narrow = False
+        elif lost and not self._careful:
+            self._careful = True
+        else:
+            return results, moves
+        del results
+        return self._usable_run(members, precision, replace(rounding, keeps_unit_range=self._careful))
+
+    def _require_repeatable(self, members: Sequence[int], unit: float) -> None:
+        """The spread of a random function would excuse anything."""
+        again = self.truth.exact(self.call.args)
+        for k in members:
+            base = self.sampled(k, self._bases[k])
+            # Atomic sums differ in their last bits, even where they cancel to nothing.
+            if _size(self.sampled(k, again[k].values) - base) > unit * max(_size(base), 2**-20):
+                raise random_function("The reference" if self.call.reference else self.call.record.operator)
+
+
+def _size(values: np.ndarray) -> float:
+    return norm(finite_or(values, 0))
+
+
+def random_function(name: str) -> UsageError:
+    return UsageError(
+        f"{name} gives other outputs at each call, so it cannot say what is right. "
+        "Seed it inside, or pass its random values as an input."
+    )
