@@ -128,7 +128,11 @@ class Routine:
         exact = self._converted(arg)
         if origin is not Origin.INPUT:
             return Tagged(self._handed(exact), origin)
-        return Tagged(self._handed(run.input(exact)), origin, self._handed(exact) if traced else None)
+        return Tagged(
+            self._handed(run.input(exact, keeps_ties=not (traced and self._tracer))),
+            origin,
+            self._handed(exact) if traced else None,
+        )
 
     def run(self, arrays: Sequence[Array], new_array: NewArray) -> Sequence[Array]:
         self.record.runs += 1

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from itertools import islice
 from typing import Protocol
 
 import numpy as np
@@ -104,8 +105,6 @@ class Judge:
         self._stages[k] = self._refinements(k)
 
     def judge_one(self, k: int, actual: Array) -> Finding | None:
-        # A pass may need no run at all, but its resolution is known only from some.
-        self.spreads.simulate(k, _EARLY_RUNS[0] if self.call.record.resolution is None else 0)
         while True:
             result = compare(actual, self.limits[k])
             self.latest[k] = actual, result
@@ -116,8 +115,8 @@ class Judge:
         self.used = max(self.used, result.used)
         return rounding_finding(self.call.results.name(k), actual, self.limits[k], result)
 
-    def refine_fully(self, k: int) -> None:
-        for _ in self._stages[k]:
+    def refine(self, k: int, fully: bool) -> None:
+        for _ in islice(self._stages[k], None if fully else 1):
             pass
 
     def _refinements(self, k: int) -> Iterator[None]:
@@ -154,6 +153,9 @@ class Judge:
             if accepts_zeros(bounds):
                 return [cannot_fail(self.call.results.name(k), bounds.standard)]
         floats = [k for k, bounds in self.limits.items() if is_inexact(bounds.standard.storage)]
+        # A pass may need no run at all, but its resolution is known only from some.
+        for k in floats if self.call.record.resolution is None else ():
+            self.spreads.simulate(k, _EARLY_RUNS[0])
         known = [value for value in map(self.spreads.resolution, floats) if value < np.inf]
         if self.call.generated and known and min(known) > 1:
             raise Unfair("uninformative")

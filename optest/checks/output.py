@@ -146,7 +146,7 @@ class OutputJudge(Judge):
         return replace(self.finding(k, actual, result, complaint), remedy=remedy)
 
     def _on_jumps(self, k: int, sampled: Limits, found: np.ndarray, error: np.ndarray) -> float:
-        """The share of the elements that have the value across a jump which the slightest rounding crosses."""
+        """The share of the elements that have the value across a jump which any rounding crosses."""
         standard, crossed = sampled.standard, np.zeros(error.shape, bool)
         # The two sides of a jump are two spreads apart.
         suspects = error >= (

@@ -10,6 +10,7 @@ from ..numerics.dtypes import FLOAT16
 from ..numerics.tolerances import step_error
 from ..results.findings import Finding, Unfair
 
+_PATTERN_FROM, _OF_ROUNDING = 64, ("lower precision", "each row")
 _PLAUSIBLE = 4
 """A kernel that is further out than this, by the coarser precision's limits, is not tried against them."""
 
@@ -47,6 +48,9 @@ def with_precision_advice(
 
 
 def _may_be_rounding(finding: Finding, names: list[str]) -> bool:
+    # A fault with a plain pattern needs mending, even if a coarser precision would hide it.
+    if finding.total >= _PATTERN_FROM and finding.pattern and not finding.pattern.startswith(_OF_ROUNDING):
+        return False
     return (
         finding.index is not None and finding.hazard in ("first call", "redraws") and finding.subject in names
     )

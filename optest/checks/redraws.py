@@ -55,7 +55,7 @@ def expected_at(judge: "Judge", args: Values) -> list[Expected]:
 def later_findings(
     judge: "Judge", args: Values, results: Values, expected: list[Expected] | None = None
 ) -> list[Finding]:
-    """Most results for other values are plainly right by the spreads at hand, and need no runs of their own."""
+    """Most results for other values are plainly right by the spreads at hand, and need no runs."""
     with suppress(Unfair):
         arrays, expected = judge.truth.comparable(results), expected or expected_at(judge, args)
         if len(arrays) != len(expected) or not all(
@@ -127,8 +127,8 @@ def redrawn_findings(judge: "Judge", cold: Values, rerun: "Rerun") -> list[Findi
             passes = fails = _SURE[2 * _LARGE_DRAWS][1]
         for k in list(watched) if passes > 0 else ():
             used = _used(judge, k, watched[k], stuck.get(k, 0))
-            if used > passes and len(draws) > 2:
-                judge.refine_fully(k)
+            if used > passes:
+                judge.refine(k, fully=len(draws) > 2)
                 used = _used(judge, k, watched[k], stuck.get(k, 0))
             if passes < used < _HOPELESS and len(draws) > 4 and k not in stuck:
                 stuck[k] = _stuck(judge, k, watched[k], draws)

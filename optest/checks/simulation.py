@@ -16,6 +16,8 @@ from ..numerics.tolerances import TOLERANCES, Standard, step_error
 
 LARGE = 2**18
 """Elements, from which a run's time goes on arithmetic and not on calls."""
+UNSEEN_STEPS = 2
+"""Times the least spread, for a measured gradient: a backward has steps and constants of its own."""
 UNTRACED = "The true function's steps could not be traced, so only its inputs and outputs were rounded."
 
 
@@ -36,7 +38,7 @@ class Expected(NamedTuple):
         if size is not None:
             xp, unit = namespace(size), step_error(standard.precision)
             drifts = sum_drift(self.count) / unit * (standard.precision != "float64")
-            size = xp.maximum(size, abs(self.values)) * xp.clip(drifts, 1, None)
+            size = xp.maximum(size, abs(self.values)) * xp.clip(drifts, UNSEEN_STEPS, None)
             size = xp.maximum(size, self.noise / unit_spread(standard))
         return replace(least_limits(self.values, standard, size), low=self.low, high=self.high)
 

@@ -107,7 +107,7 @@ class Spreads:
     def _usable_run(
         self, members: Sequence[int], precision: str, rounding: Rounding
     ) -> tuple[Values, dict[int, np.ndarray]]:
-        """Its results, and how far a sample of each has moved. One that goes astray is made with more care."""
+        """Its results, and how far a sample of each has moved. One that goes astray is made again."""
         results, moves = self.run(self.call.args, precision, rounding) or [], {}
         lost = wild = False
         for k in members:

@@ -12,6 +12,7 @@ from ..numerics.arrays import (
     dtype_of,
     finite_or,
     namespace,
+    quantile,
     sample,
     size_of,
     working_dtype,
@@ -24,8 +25,6 @@ _LEAST, _MOST = 2.0**-12, 0.2
 """As shares of an element. Any less would leave a long float32 sum with the same partial sums."""
 _WAVES = 5
 """How fast the movement changes with the logarithm of the value. Much faster would upset the order."""
-_EXACT_BELOW = 128
-"""bfloat16 holds nothing but whole numbers from here on."""
 
 
 def redrawn(args: Values, unit: float, number: int, within_range: bool) -> Values:
@@ -46,12 +45,10 @@ def redrawn(args: Values, unit: float, number: int, within_range: bool) -> Value
 
 @np.errstate(all="ignore")
 def is_whole(array: Array) -> bool:
+    """Whether it holds whole numbers, and not just for being so large that its type has no others."""
     values = widen(sample(array))
-    return bool(
-        values.size
-        and np.all((values == np.round(values)) | np.isnan(values))
-        and np.abs(values).min() < _EXACT_BELOW
-    )
+    fractions = quantile(np.abs(values), 0.5) * unit_roundoff(dtype_of(array)) < 1 / 16
+    return bool(values.size and fractions and np.all((values == np.round(values)) | np.isnan(values)))
 
 
 @np.errstate(all="ignore")

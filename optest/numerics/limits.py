@@ -29,6 +29,8 @@ from .tolerances import Standard, step_error
 WORST, AGGREGATE = 10, 1.5
 _LEAST_SPREAD = 0.8
 """In step errors: that of two steps, since a kernel's formula may be longer than its reference's."""
+_SUBNORMAL = 3
+"""In half steps. A subnormal hardly moves between draws, so its rounding errors last."""
 _FEW_VALUES = 32
 _MASK_FROM = 1e3
 """A median this large, shared by nearly equal values, is taken for the constant of a mask."""
@@ -45,8 +47,12 @@ def least_limits(expected: Array, standard: Standard, size: Array = None) -> Lim
     spread, dtype = unit_spread(standard), working_dtype(expected)
     if not is_inexact(standard.storage):
         return Limits(standard, expected, 0, 0, math.inf)
-    # Flushing may come a few steps before the end, and a subnormal is rounded like the least normal value.
-    least = standard.smallest_normal * (1 if standard.may_flush else unit_roundoff(standard.storage)) / spread
+    # Flushing may come a few steps before the end, and otherwise subnormals have a fixed step.
+    least = (
+        standard.smallest_normal
+        * (1 if standard.may_flush else _SUBNORMAL * unit_roundoff(standard.storage))
+        / spread
+    )
 
     def magnitude(values: Array) -> Array:
         xp = namespace(values)

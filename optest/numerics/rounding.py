@@ -51,7 +51,7 @@ CHOICES = _names("""
     sign sgn heaviside
     max min amax amin aminmax reduce_max reduce_min maximum minimum fmax fmin cummax cummin argmax argmin
     clip clamp clamp_min clamp_max hardtanh threshold hardtanh_backward threshold_backward
-    sort argsort topk top_k partition argpartition kthvalue mode searchsorted bucketize
+    sort argsort topk top_k partition argpartition kthvalue mode median searchsorted bucketize
     max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d reduce_window_max
     floor ceil round rint around trunc""")
 """They round nothing, and an input that reaches them directly is exact: the kernel sees the same ties."""
@@ -130,9 +130,11 @@ class Run:
         self.found_coordinates = False
         """Whether a value that follows the inputs was cut to the whole number below it."""
 
-    def input(self, array: Array) -> Array:
+    def input(self, array: Array, keeps_ties: bool = False) -> Array:
         """A copy, moved because a kernel may scale or regroup its inputs where the reference does not."""
-        copy = cast(array, dtype_of(array), copy=True)
+        copy, unit = cast(array, dtype_of(array), copy=True), self.rounding.unit
+        if keeps_ties and unit >= _SINGLE and self._tape is None and not self.rounding.by_value:
+            return copy * (1 + unit * self._wave(cast(abs(copy), FLOAT32), unit, dtype_of(abs(copy))))
         return copy if self.rounding.by_value else self._moved(copy, self.rounding.unit)
 
     def hidden(self, result: Array) -> Array:
@@ -145,7 +147,7 @@ class Run:
         return self.rounding.exact_choices and (name in CHOICES or name in _PERIODIC)
 
     def factor(self, value: Any, origin: Origin, step_origin: Origin) -> Any:
-        """An operand of a step. By value, a constant that meets the inputs is really rounded to their type."""
+        """An operand of a step. By value, a constant that meets the inputs is rounded to their type."""
         if (
             not self.rounding.by_value
             or origin >= Origin.WHOLE
@@ -191,6 +193,9 @@ class Run:
             if again and not self.rounding.by_value:
                 # A total that cancels to nothing has drifted with its terms.
                 results = again([self._moved(cast(x, dtype_of(x), copy=True), drift) for x in operands])
+        elif origin is Origin.WHOLE and again and operands and name not in _KEEP_WHOLE | _PERIODIC:
+            # Beyond masks and counts, whole numbers are inputs like any others.
+            results = again([self.input(x) for x in operands])
         least = self.rounding.subnormal_step if origin >= Origin.WHOLE else 0.0
         rounded = []
         for result in results:
@@ -235,14 +240,22 @@ class Run:
         return cast(values + change, dtype_of(values))
 
     def _noise_for(self, base: Array, amount: float) -> Array:
-        if not self.rounding.by_value:
-            return self._noise(base)
-        xp = namespace(base)
-        phase = math.pi / amount * xp.log(abs(base) + 1e-37) + self._random.uniform(0, 2 * math.pi)
+        return (
+            self._wave(abs(base), amount, dtype_of(abs(base)))
+            if self.rounding.by_value
+            else self._noise(base)
+        )
+
+    def _wave(self, sizes: Array, amount: float, dtype: np.dtype) -> Array:
+        """Noise that follows from the value, and repeats about as often as a rounding error does."""
+        xp = namespace(sizes)
+        phase = math.pi / amount * xp.log(finite_or(cast(sizes, dtype), 1) + 1e-37) + self._random.uniform(
+            0, 2 * math.pi
+        )
         return xp.sin(phase) * math.sqrt(2 / 3)  # The mean square of uniform noise.
 
     def _base(self, values: Array) -> Array:
-        """What the first call on the tape had here. Noise that followed later ones would swamp differences."""
+        """What the first call on the tape had here. Noise that followed the others would swamp them."""
         if self._earlier is not None:
             earlier = next(self._earlier, values)
             return earlier if earlier is None or values is None or earlier.shape == values.shape else values

@@ -105,6 +105,15 @@ def test_skips_and_loosened_tolerances_reach_the_report(run):
     assert "rtol=0.01: test_forms.py::test_loosened" in run.output
 
 
+def test_passes_state_their_resolution_and_the_bluntest_is_named(run):
+    half, single = (run.tests[f"TestSine::test_output[cpu-{d}]"]["checks"][0] for d in ("float16", "float32"))
+    assert 2**-24 < single["resolution"] < 2**-18 and 2**-13 < half["resolution"] < 2**-10
+    bluntest = max(
+        run.tests, key=lambda n: max((c["resolution"] or 0 for c in run.tests[n]["checks"]), default=0)
+    )
+    assert run.output.partition("Bluntest")[2].splitlines()[1].endswith(bluntest)
+
+
 def test_a_segfault_and_two_workers_change_no_other_tests_data_or_verdict(forms, run):
     forms.write(test_crash=CRASH)
     spread = forms.run("--optest-fuzz=3", "--optest-isolate", "-n2", "-k", "not (TestCrash and fuzz)")

@@ -17,6 +17,12 @@ FAULTS = [
         rare=True,
         inputs={"x": [6.1e-4] * 16},
     ),
+    Fault(
+        "power",
+        "grad-cpu-bfloat16",
+        "The exponent less one is rounded, which puts the slope at 0.004 out by 2%.",
+        rare=True,
+    ),
     Fault("asinh", FLOAT16_GRAD, "Overflow inside: the slope at 256 is 0, not 0.0039."),
     Fault("atan2", FLOAT16_GRAD, "Overflow inside: the slope in x at (1, 256) is 0, not 0.0039."),
     Fault(
@@ -54,7 +60,17 @@ FAULTS = [
         "In bfloat16 the gradient of the sum at [256, 256] is [2.72, 1], not [1.5, 0.5].",
     ),
     Fault("layer_norm", HALF_GRAD, "Narrow accumulator: in bfloat16, 512 rows give a bias gradient of 256."),
-    Fault("batch_norm", HALF_GRAD, "The mean is rounded: bfloat16 [256, 258] gives [0, 1.41], not [-1, 1]."),
+    Fault(
+        "batch_norm",
+        HALF_GRAD,
+        "The mean is rounded: bfloat16 [256, 258] gives [0, 1.41], not [-1, 1].",
+        rare=True,
+    ),
+    Fault(
+        "binary_cross_entropy",
+        "output-cpu-*",
+        "Cancellation: in bfloat16, a logit of -10 with a target of 0.01 gives 0.125, not 0.1.",
+    ),
     Fault(
         "attention",
         "grad-cpu-float32",

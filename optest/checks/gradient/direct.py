@@ -19,7 +19,6 @@ from ...numerics.arrays import (
     namespace,
     on_host,
     widened,
-    working_dtype,
 )
 from ...numerics.compare import Limits, unexplained
 from ...numerics.differences import hair_away
@@ -28,13 +27,13 @@ from ...numerics.limits import WORST, unit_spread
 from ...results.findings import Finding
 from ..judge import Judge, Verdicts
 from ..simulation import Simulator
-from .leeway import across_kinks, jumped, with_overflowing_terms, with_saturation
+from .leeway import HURRIED, across_kinks, jumped, with_overflowing_terms, with_saturation, without_jumps
 from .ties import tie_finding
 from .wide_backward import WideBackward
 
 _FURTHER = {FLOAT64: 2**16, FLOAT32: 16}
 """Than the hair's breadth at which a wide backward is run."""
-_IN_ORDER = 8
+_PATIENCE, _IN_ORDER = 48, 8
 """One move in so many grows with the index, since kernels mostly choose the first or the last of a tie."""
 _DRIFTS = 4
 """A spread is at least this many times the effect of that hair, which lasts from draw to draw."""
@@ -54,12 +53,10 @@ class DirectJudge(Judge):
         return bounds if finite.all() else bounds.excusing(~finite)
 
     def unseen_rounding(self, k: int, actual: Array) -> Limits:
-        def size_at(scale: float) -> Array:
-            args, position = list(self.call.args), self.call.cotangents + self.wrt[k]
-            args[position] = cast(args[position], working_dtype(args[position])) * scale
-            return abs(self._gradients(args)[k])
-
-        return with_saturation(actual, with_overflowing_terms(actual, self.limits[k]), size_at)
+        bounds, position = with_overflowing_terms(actual, self.limits[k]), self.call.cotangents + self.wrt[k]
+        return with_saturation(
+            actual, bounds, lambda args: abs(self._gradients(args)[k]), self.call, position
+        )
 
     def other_answers(self, k: int, actual: Array) -> Limits:
         bounds, position = self.limits[k], self.call.cotangents + self.wrt[k]
@@ -71,13 +68,16 @@ class DirectJudge(Judge):
             )
             bounds = replace(bounds, magnitude=namespace(drift).maximum(bounds.magnitude, drift))
         bounds, unfinished = across_kinks(
-            actual, bounds, lambda flags: (g[k] for g in self._nearby(k, flags)), self.spreads.is_large
+            actual,
+            bounds,
+            lambda flags: (g[k] for g in self._nearby(k, flags)),
+            HURRIED if self.spreads.is_large else _PATIENCE,
         )
         if unfinished:
             # So many tie that they cannot all be put in the lead. What they get must still add up.
             xp, x = namespace(actual), beside(widened(self.call.args[position]), actual)
             tied = xp.isin(x, x[bounds.low < bounds.high]) & xp.isfinite(widened(actual))
-            bounds = bounds.excusing(tied & unexplained(actual, bounds))
+            bounds = bounds.excusing(tied & unexplained(actual, without_jumps(bounds)))
         return bounds
 
     def findings(self, results: Values) -> list[Finding]:

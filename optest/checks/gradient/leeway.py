@@ -4,19 +4,45 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from ...numerics.arrays import Array, blockwise, cast, dtype_of, finite_or, namespace, working_dtype
+import numpy as np
+
+from ...calls.call import Call
+from ...numerics.arrays import (
+    Array,
+    Values,
+    blockwise,
+    cast,
+    dtype_of,
+    finite_or,
+    namespace,
+    quantile,
+    sample,
+    working_dtype,
+)
 from ...numerics.compare import Limits, unexplained
-from ...numerics.dtypes import limits
+from ...numerics.dtypes import limits, widen
 from ...numerics.limits import unit_spread
 
 _JUMP = 2.0**-10
 """Of its size: a gradient that changes by more, between points so close, is at a kink."""
-_ROUNDS, _PATIENCE, _LEAST_PATIENCE = 32, 16, 2
-"""In all, and in a row without progress. The middle one of three ties is found only by chance."""
+_CONDITIONING = 4
+HURRIED = 2
+"""Rounds without progress, for a large case. A small one gets more, to find the middle of a tie."""
+_MOST_ROUNDS = 24
+"""Beyond those."""
 _SLOWING = 1.25
 _HALVINGS, _LEAST_HALVINGS = 18, 2
 _KNEE = 2.5
 """In magnitudes: a slope taken from a rounded output is out by a rounding of twice its steepest value."""
+
+
+def without_jumps(bounds: Limits) -> Limits:
+    """A run that breaks a tie gives the whole jump for a spread, which would hide the kink."""
+    xp, usual = namespace(bounds.expected), quantile(np.abs(widen(sample(bounds.expected))), 0.5)
+    capped = blockwise(
+        lambda m, e: xp.minimum(m, _CONDITIONING * (abs(e) + usual)), bounds.magnitude, bounds.expected
+    )
+    return replace(bounds, magnitude=capped) if usual else bounds
 
 
 def jumped(bounds: Limits, nearby: Array) -> Array:
@@ -30,18 +56,19 @@ def jumped(bounds: Limits, nearby: Array) -> Array:
 
 
 def across_kinks(
-    actual: Array, bounds: Limits, nearby: Callable[[Array], Iterable[Array]], hurried: bool
+    actual: Array, bounds: Limits, nearby: Callable[[Array], Iterable[Array]], patience: int
 ) -> tuple[Limits, bool]:
     """With the gradients at points very near allowed too, and whether more points would still help.
 
     `nearby` gives some, having moved only the elements that are flagged, or all for None. Of many that tie,
     a round puts one in the lead.
     """
-    xp, wrong, idle = namespace(actual), unexplained(actual, bounds), 0
+    xp, idle, spreads, bounds = namespace(actual), 0, bounds.magnitude, without_jumps(bounds)
+    wrong = unexplained(actual, bounds)
     count, found = int(xp.count_nonzero(wrong)), False
-    for number in range(_ROUNDS):
-        if not count or idle >= (_LEAST_PATIENCE if hurried else _PATIENCE):
-            return bounds, False
+    for number in range(patience + _MOST_ROUNDS):
+        if not count or idle >= patience:
+            break
         for gradient in nearby(wrong if number % 2 else None):
             gradient = cast(gradient, dtype_of(bounds.expected))
             if (kinked := jumped(bounds, gradient)).any():
@@ -51,14 +78,33 @@ def across_kinks(
                 else:
                     bounds = bounds.allowing(*[xp.where(kinked, gradient, bounds.expected)] * 2)
         if not found:
-            return bounds, False
+            return replace(bounds, magnitude=spreads), False
         wrong, before = unexplained(actual, bounds), count
         count = int(xp.count_nonzero(wrong))
         idle = idle + 1 if count == before else 0
-    return bounds, bool(count) and idle < _LEAST_PATIENCE
+    spreads = xp.where(bounds.low < bounds.high, bounds.magnitude, spreads) if found else spreads
+    return replace(bounds, magnitude=spreads), bool(count) and idle < patience
 
 
-def with_saturation(actual: Array, bounds: Limits, size_at: Callable[[float], Array]) -> Limits:
+def with_saturation(
+    actual: Array, bounds: Limits, size_at: Callable[[Values], Array], call: Call, k: int
+) -> Limits:
+    """The slope in input `k` may have died away for that input's size, or for the size of all."""
+    inputs = [j for j in call.differentiable() if j >= call.cotangents]
+    for scaled in [[k], inputs][: len(inputs)]:
+
+        def smaller(scale: float, scaled: list[int] = scaled) -> Array:
+            return size_at(
+                [cast(x, working_dtype(x)) * scale if j in scaled else x for j, x in enumerate(call.args)]
+            )
+
+        bounds = _saturated(actual, bounds, smaller)
+        if not unexplained(actual, bounds).any():
+            break
+    return bounds
+
+
+def _saturated(actual: Array, bounds: Limits, size_at: Callable[[float], Array]) -> Limits:
     """A slope that has died away exponentially, as tanh's does, is rounded like the slope that it came from.
 
     A backward gets it as a difference, such as 1 - y * y.

@@ -8,15 +8,15 @@ from itertools import count
 import numpy as np
 
 from ...errors import tolerated
-from ...numerics.arrays import Array, Values, beside, dtype_of, namespace, on_host, sample, size_of, widened
+from ...numerics.arrays import Array, Values, beside, dtype_of, namespace, on_host, sample, size_of
 from ...numerics.compare import Comparison, Limits, compare, errors, unexplained
 from ...numerics.differences import inward, step_sizes
 from ...numerics.limits import table_limits, unit_spread, widened_by
 from ...numerics.tolerances import Standard, Tolerance, step_error
 from ...results.findings import Finding, value_finding
 from ..judge import Judge, Rerun, Verdicts
-from ..simulation import Expected, Simulator
-from .leeway import across_kinks, is_excused, with_overflowing_terms, with_saturation
+from ..simulation import UNSEEN_STEPS, Expected, Simulator
+from .leeway import HURRIED, across_kinks, is_excused, with_overflowing_terms, with_saturation
 from .loss import Survey
 from .probes import Measurements, Plan, Probes
 from .ties import probed_tie_findings
@@ -31,7 +31,9 @@ _WORK, _DEVICE_WORK, _CALL_WORK = 2**29, 2**31, 2**15
 _SUSPECT, _SUSPECTS, _BRANCHES = 3, 2, 6
 """From how many usual errors a group is looked into, how many of a part are, and how it is cut."""
 _MESSAGE_PROBES, _MESSAGE_ELEMENTS = 512, 2**14
-_FIXED_RUNS, _CLEAR_OF_NOISE = 6, 16
+_FIXED_RUNS, _PATIENCE = 12, 16
+_CLEAR_OF_NOISE = 16
+"""Times its uncertainty, from which a measurement counts as being there at all."""
 _SHORTER, _OFF_TIES = (61, 2903), 16
 """Than the usual step: those that show jumps and poles, and a move that leaves a tie behind."""
 
@@ -60,11 +62,14 @@ class _MeasuredJudge(Judge):
         return bounds.excusing(beside(tainted, actual) & ~xp.isfinite(actual))
 
     def unseen_rounding(self, k: int, actual: Array) -> Limits:
-        def size_at(scale: float) -> Array:
-            measured = self._measured(k, lambda x: widened(x) * scale)
+        def size_at(args: Values) -> Array:
+            measured = self._measured(k, args)
             return measured.terms * (measured.terms > _CLEAR_OF_NOISE * measured.noise)
 
-        return with_saturation(actual, with_overflowing_terms(actual, self._with_fixed_maxima(k)), size_at)
+        bounds = with_overflowing_terms(actual, self._with_fixed_maxima(k))
+        return with_saturation(
+            actual, bounds, size_at, self.call, self.call.cotangents + self.truth.plans[k][0].k
+        )
 
     def other_answers(self, k: int, actual: Array) -> Limits:
         (probes, plan), bounds = self.truth.plans[k], self.limits[k]
@@ -72,14 +77,29 @@ class _MeasuredJudge(Judge):
         def nearby(_: Array) -> list[Array]:
             sizes = _OFF_TIES * step_sizes(probes.x, probes.ray.step, probes.ray.typical)
             move = inward(probes.x, sizes, self.call.rng(f"kinks {next(self._draws)}"), least=0.1)
-            return [self._measured(k, lambda x: nudged(x, side * move)).values for side in (1, -1)]  # noqa: B023
+            args, at = self.call.args, self.call.cotangents + probes.k
+            return [
+                self._measured(k, [*args[:at], nudged(args[at], side * move), *args[at + 1 :]]).values
+                for side in (1, -1)
+            ]
 
         if not unexplained(actual, bounds).any():
             return bounds
         for factor in _SHORTER:
             bounds = _at_jumps(bounds, self.expected[k], probes.measure(probes.loss, plan, 1 / factor))
-        return (
-            across_kinks(actual, bounds, nearby, self.spreads.is_large)[0] if _has_ties(probes.x) else bounds
+        if not _has_ties(probes.x):
+            return bounds
+        wider = across_kinks(actual, bounds, nearby, HURRIED if self.spreads.is_large else _PATIENCE)[0]
+        if (
+            wider.low is None
+            or not (unexplained(wider.low, bounds) | unexplained(wider.high, bounds))[
+                ~is_excused(wider)
+            ].any()
+        ):
+            return wider
+        # Slopes that neither side shows come from ties of many, as in a sort. Their total is still checked.
+        return wider.excusing(
+            unexplained(actual, wider) & namespace(actual).isfinite(actual) & (wider.low < wider.high)
         )
 
     def _with_fixed_maxima(self, k: int) -> Limits:
@@ -88,17 +108,16 @@ class _MeasuredJudge(Judge):
         fixed = [replace(self.spreads.rounding(precision, n), fixed_maxima=True) for n in range(_FIXED_RUNS)]
         base = self.spreads.run(args, precision, replace(fixed[0], unit=0, subnormal_step=0))
         for run in filter(None, (self.spreads.run(args, precision, rounding) for rounding in fixed if base)):
-            bounds, before = widened_by(bounds, run[k], base[k]), bounds  # type: ignore[index]
-            if before is self.limits[k] and not (bounds.magnitude > _CLEAR_OF_NOISE * before.magnitude).any():
+            bounds, before = widened_by(bounds, run[k], base[k], UNSEEN_STEPS), bounds  # type: ignore[index]
+            if before is self.limits[k] and not (bounds.magnitude > UNSEEN_STEPS * before.magnitude).any():
                 return before  # No maximum has cancelled anything.
+            if self.latest[k][1].used > 1 and compare(self.latest[k][0], bounds).passed:
+                break
         return bounds
 
-    def _measured(self, k: int, change: Callable[[Array], Array]) -> Expected:
+    def _measured(self, k: int, args: Values) -> Expected:
         probes, plan = self.truth.plans[k]
         with tolerated():
-            args = [
-                change(x) if j == self.call.cotangents + probes.k else x for j, x in enumerate(self.call.args)
-            ]
             return probes.measure(self.truth.loss_at(args), plan)
         return self.expected[k]
 

@@ -14,7 +14,7 @@ from ...inputs.changes import redrawn
 from ...numerics.arrays import Values, namespace, size_of, widened
 from ...numerics.compare import compare
 from ...numerics.dtypes import FLOAT64
-from ...numerics.limits import table_limits
+from ...numerics.limits import WORST, table_limits
 from ...results.findings import Fault, Finding, Unfair, mismatch, outside_domain
 from ..judge import Rerun, Verdicts
 from ..redraws import expected_at, later_findings, plain_faults
@@ -225,7 +225,9 @@ class GradientJudge:
             return found
         self._judge = self._probing(found)
         confirmed = (cold and self._judge.findings(cold)) or ask(self._judge)
-        return found if confirmed else []
+        # The wide backward names every wrong element, but its limits are right only for a plain fault.
+        plain = {finding.subject for finding in confirmed or () if finding.tolerance_used > WORST}
+        return [f for f in found if f.subject in plain] or confirmed or []
 
     def _is_verified_itself(self, results: Values) -> bool:
         """A float64 kernel that differences have verified needs only to be the same at its ties."""

@@ -48,6 +48,12 @@ def share(ratio: float) -> str:
     return "<1%" if 0 < ratio < 0.01 else f"{ratio:.0%}"
 
 
+def relative_error(resolution: float | None) -> str:
+    if resolution is None:
+        return ""
+    return f"{resolution * 100:.2g}%" if 1e-4 <= resolution < 0.995 else f"{resolution:.2g}"
+
+
 def host_facts(host: Host) -> list[str]:
     """One line for each place and absent library, and one for the versions."""
     lines = [
@@ -61,6 +67,12 @@ def host_facts(host: Host) -> list[str]:
 def closest_to_limit(report: Report) -> list[Entry]:
     passed = [(t, c) for t, c in each_check(report.tests) if c.status == "passed" and c.tolerance_used > 0]
     return sorted(passed, key=lambda entry: -entry[1].tolerance_used)
+
+
+def bluntest(report: Report) -> list[Entry]:
+    """The passes that are worth least."""
+    passed = [(t, c) for t, c in each_check(report.tests) if c.status == "passed" and c.resolution]
+    return sorted(passed, key=lambda entry: -(entry[1].resolution or 0))
 
 
 def by_sentence(report: Report, sentences: Callable[[Check], Iterable[str]]) -> dict[str, list[Entry]]:

@@ -50,6 +50,7 @@ class Check:
     cases: dict[str, int] = field(default_factory=dict)
     runs: int = 0
     error_map: list[list[float]] | None = None
+    resolution: float | None = None
 
     @classmethod
     def from_record(cls, record: Record) -> "Check":
@@ -69,6 +70,7 @@ class Check:
             cases={outcome: int(count) for outcome, count in record.cases.items()},
             runs=int(record.runs),
             error_map=None if rows is None else [[_bounded(ratio) for ratio in row] for row in rows],
+            resolution=None if record.resolution is None else _bounded(record.resolution),
         )
 
     @property
@@ -84,6 +86,7 @@ class Check:
         self.count += earlier.count
         self.runs += earlier.runs
         self.tolerance_used = max(self.tolerance_used, earlier.tolerance_used)
+        self.resolution = max(filter(None, [self.resolution, earlier.resolution]), default=None)
         self.loosened = list(dict.fromkeys(earlier.loosened + self.loosened))
         self.notes = list(dict.fromkeys(earlier.notes + self.notes))
         self.cases = dict(Counter(earlier.cases) + Counter(self.cases))

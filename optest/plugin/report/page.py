@@ -60,6 +60,7 @@ def render_page(report: Report) -> str:
         "Did not run": _not_run(report),
         "Operators": cells and matrix(cells),
         "Closest to the limit": _closest(digest.closest_to_limit(report)[:_CLOSEST]),
+        "Bluntest": _bluntest(digest.bluntest(report)[:_CLOSEST]),
         "Loosened": _folds(digest.loosenings(report)),
         "Skipped": [*_folds(digest.skip_reasons(report)), *_skipped_without_checks(report)],
         "Partly covered": _folds(digest.by_sentence(report, lambda check: check.notes)),
@@ -171,6 +172,17 @@ def _not_run(report: Report) -> Markup | None:
 def _closest(entries: Sequence[Entry]) -> Markup | None:
     rows = [tag("tr", tag("td", meter(c.tolerance_used)), tag("td", _named(t, c))) for t, c in entries]
     return tag("table", rows) if rows else None
+
+
+def _bluntest(entries: Sequence[Entry]) -> list[Markup]:
+    rows = [
+        tag("tr", tag("td", digest.relative_error(c.resolution)), tag("td", _named(t, c))) for t, c in entries
+    ]
+    return (
+        [tag("p", "The least uniform relative error that would have failed."), tag("table", rows)]
+        if rows
+        else []
+    )
 
 
 def _never_tested(*parts: dict[str, list[Subject]]) -> list[Markup]:

@@ -10,7 +10,7 @@ from .model import Host, Report, each_check
 
 Line = tuple[str, str | None]
 """Text, and the name of its colour."""
-_SHOWN, _WIDTH = 5, 160
+_SHOWN, _BLUNTEST, _WIDTH = 5, 3, 160
 
 
 def header_lines(hosts: Sequence[Host], options: Options) -> list[str]:
@@ -50,6 +50,9 @@ def summary_lines(report: Report, written: Sequence[str], *, everything: bool) -
             for what, entries in digest.loosenings(report).items()
         ]
         lines += section("Closest to the limit:", [f"{share(c.tolerance_used)} {t.id}" for t, c in closest])
+        bluntest = digest.bluntest(report)[: _SHOWN if everything else _BLUNTEST]
+        blunt = [f"{digest.relative_error(c.resolution)} {t.id}" for t, c in bluntest]
+        lines += section("Bluntest, by the least uniform error that would fail:", blunt)
         lines += section("Skipped:", skips, "yellow")
         lines += section("Loosened:", loosened, "yellow")
         lines += section("Never tested:", missing, "yellow")
