@@ -66,7 +66,8 @@ def _apply(eqn: Any, operands: list[Tagged], run: Run) -> list[Tagged]:
     unmoved = [x.value if x.exact is None else x.exact for x in operands]
     chooses = run.wants_exact(name, origin) or not any(_is_inexact(v.aval) for v in eqn.outvars)
     values = unmoved if chooses else [_factor(x, origin, run) for x in operands]
-    if run.rounding.regroups and not (chooses or name in MOVES or name in PRODUCTS):
+    is_product = run.is_product(name, [x.origin for x in operands], any(x.is_product for x in operands))
+    if not (chooses or is_product or name in MOVES or name in PRODUCTS):
         values = [run.regrouped(x) if own.is_product else x for x, own in zip(values, operands, strict=True)]
     places = [k for k, x in enumerate(values) if _is_inexact(x)]
 
@@ -77,7 +78,6 @@ def _apply(eqn: Any, operands: list[Tagged], run: Run) -> list[Tagged]:
     results = bind(values)
     if name in VIEWS and operands[0].exact is not None:
         return [Tagged(results[0], origin, bind(unmoved)[0])]
-    is_product = (name in PRODUCTS and origin is Origin.INPUT) or (name in VIEWS and operands[0].is_product)
     floats = list(filter(_is_inexact, results))
     # A number beside an array on a GPU is no operand worth looking at.
     arrays = [_quickest(values[k]) for k in places if values[k].shape]

@@ -90,14 +90,25 @@ class _Rounding(TorchDispatchMode):
                 if (returned := step.written_out(*args, **kwargs)) is not NotImplemented:
                     return returned
         operands = _tensors([*args, *kwargs.values()])
-        origin = max(map(self.origin_of, operands), default=Origin.CONSTANT)
+        origins = list(map(self.origin_of, operands))
+        origin, of_a_product = (
+            max(origins, default=Origin.CONSTANT),
+            any(_storage(x) in self._products for x in operands),
+        )
+        is_product = self._run.is_product(step.name, origins, of_a_product)
         to_integer = step.name == "to_copy" and not kwargs.get("dtype", torch.float64).is_floating_point
         if (self._run.wants_exact(step.name, origin) or to_integer) and not step.mutates:
             args = [self._unmoved(x) if isinstance(x, torch.Tensor) else x for x in args]
         is_arithmetic = step.name not in MOVES and step.name not in CHOICES
         if is_arithmetic and self._run.rounding.by_value:
             args = [self._factor(x, origin) if k or not step.mutates else x for k, x in enumerate(args)]
-        if is_arithmetic and self._products and step.name not in PRODUCTS and not step.mutates:
+        if (
+            is_arithmetic
+            and of_a_product
+            and not is_product
+            and step.name not in PRODUCTS
+            and not step.mutates
+        ):
             args = [
                 self._run.regrouped(x) if isinstance(x, torch.Tensor) and _storage(x) in self._products else x
                 for x in args
@@ -111,7 +122,7 @@ class _Rounding(TorchDispatchMode):
         for y in results:
             self._exact.pop(_storage(y), None)
             self._products.discard(_storage(y))
-            if self._run.rounding.regroups and step.name in PRODUCTS and origin is Origin.INPUT and y.numel():
+            if is_product and y.numel() and _is_inexact(y) and not step.name.endswith("_like"):
                 self._products.add(_storage(y))
             # Filling a buffer is no step from the tensor that gave its shape.
             own = Origin.CONSTANT if step.name.endswith("_like") or step.name.startswith("new_") else origin

@@ -21,7 +21,7 @@ from .arrays import (
     working_dtype,
 )
 from .compare import Limits
-from .dtypes import fits, is_inexact, unit_roundoff, widen
+from .dtypes import FLOAT32, fits, is_inexact, unit_roundoff, widen
 from .tolerances import Standard, step_error
 
 # All in spreads. An element's spread is half of the furthest that it moves in any run, which over 16 runs is
@@ -31,6 +31,8 @@ _LEAST_SPREAD = 0.8
 """In step errors: that of two steps, since a kernel's formula may be longer than its reference's."""
 _SUBNORMAL = 3
 """In half steps. A subnormal hardly moves between draws, so its rounding errors last."""
+_RESIDUE = 8
+"""float32 roundings of a typical element."""
 _FEW_VALUES = 32
 _MASK_FROM = 1e3
 """A median this large, shared by nearly equal values, is taken for the constant of a mask."""
@@ -79,6 +81,13 @@ def widened_by(bounds: Limits, run: Array, base: Array, weight: float = 1.0) -> 
     return replace(
         bounds, magnitude=blockwise(lambda m, *x: xp.maximum(m, moved(*x)), bounds.magnitude, run, base)
     )
+
+
+def with_float32_residue(bounds: Limits) -> Limits:
+    """A backward that regroups its sums leaves the rounding of their terms, even where the truth is 0."""
+    unit = min(step_error(bounds.standard.precision), _RESIDUE * unit_roundoff(FLOAT32))
+    least = _typical(np.abs(widen(sample(bounds.expected)))) * unit / unit_spread(bounds.standard)
+    return replace(bounds, magnitude=namespace(bounds.magnitude).clip(bounds.magnitude, least, None))
 
 
 @np.errstate(all="ignore")

@@ -164,6 +164,12 @@ class Run:
         )
         return float(rounded) if isinstance(value, float) else rounded
 
+    def is_product(self, name: str, origins: Sequence[Origin], of_a_product: bool) -> bool:
+        """Whether a step's result is one to regroup. A product stays one when it is scaled or masked."""
+        inputs = sum(origin is Origin.INPUT for origin in origins)
+        kept = of_a_product and inputs == 1 and (name in MOVES or name in ("mul", "div"))
+        return self.rounding.regroups and ((name in PRODUCTS and inputs > 0) or kept)
+
     def regrouped(self, product: Array) -> Array:
         """The size of its row stands for that of each element's terms."""
         sizes = abs(finite_or(product, 0))

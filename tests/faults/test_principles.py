@@ -144,6 +144,16 @@ class TestSpreads:
         inputs = [normal(256, 8, 64, dtype=dtype) * factor for factor in (scale, 1, 1)]
         assert optest.check_grad(FlashAttention.apply, inputs, reference=causal_attention).status == "passed"
 
+    @both_twins
+    def test_zero_that_the_kernel_reaches_by_cancellation(self, normal, faulty):
+        def backward(grad, y, x):
+            return grad * (x > 0) + (1e-4 * (x < 0) if faulty else (grad + 3) - 3 - grad)
+
+        with verdict(faulty):
+            optest.check_grad(
+                custom(torch.relu, backward), (normal(500, dtype=FLOAT32),), reference=torch.relu
+            )
+
     @pytest.mark.parametrize("framework", ["torch", "numpy"])
     def test_plain_cross_entropy_on_generated_logits(self, place, framework):
         def by_base_two(x, labels):

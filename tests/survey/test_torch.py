@@ -78,6 +78,12 @@ FAULTS = [
         "first dq is -0.041. The math kernel's is 0.042, as in float64.",
         rare=True,
     ),
+    Fault(
+        "attention",
+        FLOAT16_GRAD,
+        "With scores near 1e5, the flash kernel's dv can be out by a quarter.",
+        rare=True,
+    ),
     Fault("take", HALF_GRAD, "Narrow accumulator: in bfloat16, a row taken 512 times has a gradient of 256."),
     Fault("index_add", "output-cpu-*16", "Narrow accumulator: in bfloat16, 512 rows of ones add up to 256."),
 ]

@@ -27,7 +27,7 @@ from ...numerics.limits import WORST, unit_spread
 from ...results.findings import Finding
 from ..judge import Judge, Verdicts
 from ..simulation import Simulator
-from .leeway import HURRIED, across_kinks, jumped, with_overflowing_terms, with_saturation, without_jumps
+from .leeway import HURRIED, across_kinks, jumped, with_unseen_rounding, without_jumps
 from .ties import tie_finding
 from .wide_backward import WideBackward
 
@@ -53,8 +53,8 @@ class DirectJudge(Judge):
         return bounds if finite.all() else bounds.excusing(~finite)
 
     def unseen_rounding(self, k: int, actual: Array) -> Limits:
-        bounds, position = with_overflowing_terms(actual, self.limits[k]), self.call.cotangents + self.wrt[k]
-        return with_saturation(
+        bounds, position = self.limits[k], self.call.cotangents + self.wrt[k]
+        return with_unseen_rounding(
             actual, bounds, lambda args: abs(self._gradients(args)[k]), self.call, position
         )
 

@@ -21,7 +21,7 @@ from ...numerics.arrays import (
 )
 from ...numerics.compare import Limits, unexplained
 from ...numerics.dtypes import limits, widen
-from ...numerics.limits import unit_spread
+from ...numerics.limits import unit_spread, with_float32_residue
 
 _JUMP = 2.0**-10
 """Of its size: a gradient that changes by more, between points so close, is at a kink."""
@@ -86,11 +86,13 @@ def across_kinks(
     return replace(bounds, magnitude=spreads), bool(count) and idle < patience
 
 
-def with_saturation(
+def with_unseen_rounding(
     actual: Array, bounds: Limits, size_at: Callable[[Values], Array], call: Call, k: int
 ) -> Limits:
-    """The slope in input `k` may have died away for that input's size, or for the size of all."""
+    """For the gradient of argument `k`. `size_at` gives its size for other arguments."""
+    bounds = with_float32_residue(_with_overflowing_terms(actual, bounds))
     inputs = [j for j in call.differentiable() if j >= call.cotangents]
+    # A slope may have died away for the size of its own input, or for that of all.
     for scaled in [[k], inputs][: len(inputs)]:
 
         def smaller(scale: float, scaled: list[int] = scaled) -> Array:
@@ -126,7 +128,7 @@ def _saturated(actual: Array, bounds: Limits, size_at: Callable[[float], Array])
     return replace(bounds, magnitude=xp.maximum(bounds.magnitude, _KNEE * knee))
 
 
-def with_overflowing_terms(actual: Array, bounds: Limits) -> Limits:
+def _with_overflowing_terms(actual: Array, bounds: Limits) -> Limits:
     """A term may overflow before the cotangent, or other terms, bring it back into range."""
     xp, largest = namespace(actual), float(limits(bounds.standard.storage).max)
     overflowed = ~xp.isfinite(cast(actual, working_dtype(actual))) & (bounds.magnitude > largest / 2)

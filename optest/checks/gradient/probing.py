@@ -16,7 +16,7 @@ from ...numerics.tolerances import Standard, Tolerance, step_error
 from ...results.findings import Finding, value_finding
 from ..judge import Judge, Rerun, Verdicts
 from ..simulation import UNSEEN_STEPS, Expected, Simulator
-from .leeway import HURRIED, across_kinks, is_excused, with_overflowing_terms, with_saturation
+from .leeway import HURRIED, across_kinks, is_excused, with_unseen_rounding
 from .loss import Survey
 from .probes import Measurements, Plan, Probes
 from .ties import probed_tie_findings
@@ -66,8 +66,8 @@ class _MeasuredJudge(Judge):
             measured = self._measured(k, args)
             return measured.terms * (measured.terms > _CLEAR_OF_NOISE * measured.noise)
 
-        bounds = with_overflowing_terms(actual, self._with_fixed_maxima(k))
-        return with_saturation(
+        bounds = self._with_fixed_maxima(k)
+        return with_unseen_rounding(
             actual, bounds, size_at, self.call, self.call.cotangents + self.truth.plans[k][0].k
         )
 
