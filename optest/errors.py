@@ -37,18 +37,5 @@ def tolerated() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        import os
-        import traceback  # DEBUG
-
-        if os.environ.get("TOL"):
-            open("/tmp/tol.log", "a").write(
-                f"{error!r}"[:110].replace("\n", " ")
-                + " "
-                + " ".join(
-                    f"{os.path.basename(f.filename)}:{f.lineno}"
-                    for f in traceback.extract_tb(error.__traceback__)[-2:]
-                )
-                + "\n"
-            )  # DEBUG
         if is_out_of_memory(error):
             raise

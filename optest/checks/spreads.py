@@ -98,6 +98,7 @@ class Spreads:
         growth = (np.log(2 * _ORDINARY_RUNS) / np.log(2 * min(runs, _ORDINARY_RUNS))) ** 0.75
         grown = np.where(sampled.magnitude > np.abs(sampled.expected), growth, 1) * sampled.magnitude
         limit = lasting_limit(max(1, sampled.expected.size), _USUALLY_STUCK)
+        limit = sampled.aggregate / unit_spread(sampled.standard) if self.call.contract.stateful else limit
         return float(resolution(sampled.expected / grown / unit_spread(sampled.standard), limit))
 
     def _make_room(self, k: int) -> None:

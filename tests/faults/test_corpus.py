@@ -10,18 +10,21 @@ pytest.importorskip("torch")
 pytest.importorskip("jax")
 
 
-KNOWN_MISSES = {
-    ("numpy-rsqrt_one_newton_step-output", "float16"): "An error of 2 roundings: only max_ulp shows it.",
-    (
-        "torch-z_term_has_no_gradient-grad",
-        "float16",
-    ): "Less than the error of reusing a rounded logsumexp of 24.",
+ROUNDED_STEP = "An unfused kernel rounds the same step."
+# By id: the dtypes in which the verdict is wrong, the reason, and whether it is wrong on every seed and place.
+KNOWN = {
+    "torch-z_term_has_no_gradient-grad": (corpus.FLOAT16, "Less than the rounding of a logsumexp of 24.", True),
+    "jax-sequence_sums_kept_in_bfloat16-output": (corpus.BFLOAT16, ROUNDED_STEP, True),
+    "torch-layer_norm_mean_saved_in_half-grad": (corpus.HALF, ROUNDED_STEP, True),
+    "torch-moving_average_kept_in_half-output": (corpus.BFLOAT16, ROUNDED_STEP, False),
+    "torch-flash_query_gradient_accumulated_in_half-grad": (corpus.HALF, "About 1.5 spreads.", False),
+    "torch-layer_norm_narrow-grad": (corpus.HALF, "On the CPU, PyTorch sums 64 rows in half precision.", False),
 }
 
 
 def marks(case, dtype):
-    reason = KNOWN_MISSES.get((case.id, dtype))
-    return [pytest.mark.xfail(reason=reason, strict=True)] if reason else []
+    dtypes, reason, always = KNOWN.get(case.id, ((), "", False))
+    return [pytest.mark.xfail(reason=reason, strict=always)] if dtype in dtypes else []
 
 
 def parameters(is_right):
