@@ -61,7 +61,7 @@ class Routine:
                 tagged = [Tagged(y) for y in self.run([x.value for x in inputs], self.zeros)]
             del inputs
             results = self._kept([y.value for y in tagged])
-            seen = [y.origin > Origin.CONSTANT for y in tagged]
+            seen = [y.origin > Origin.CONSTANT and not run.escaped for y in tagged]
             hidden = [
                 y is not None and is_inexact(dtype_of(y)) and not s
                 for y, s in zip(results, seen, strict=True)

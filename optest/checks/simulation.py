@@ -18,7 +18,9 @@ LARGE = 2**18
 """Elements, from which a run's time goes on arithmetic and not on calls."""
 UNSEEN_STEPS = 2
 """Times the least spread, for a measured gradient: a backward has steps and constants of its own."""
-UNTRACED = "The true function's steps could not be traced, so only its inputs and outputs were rounded."
+UNTRACED = (
+    "The true function's steps could not be traced, or not all, so its results were rounded in their place."
+)
 
 
 class Expected(NamedTuple):
@@ -46,6 +48,10 @@ class Expected(NamedTuple):
 class Truth(Protocol):
     """What a judge holds a kernel's results against."""
 
+    @property
+    def tests_equality(self) -> bool:
+        """Whether a simulated run has compared two rounded values for equality."""
+
     def exact(self, args: Values) -> list[Expected]: ...
 
     def simulated(self, args: Values, precision: str, rounding: Rounding, narrow: bool) -> Values | None:
@@ -67,6 +73,7 @@ class Simulator:
         """`call` has the arguments that `wide` takes, as the kernel got them."""
         self.call, self.wide, self._traced, self._noted = call, wide, traced, not traced
         self._narrow, self._exact_choices = replace(wide, precision=FLOAT32), exact_choices
+        self.tests_equality = False
         self._origins: dict[str, list[Origin]] = {}
 
     def exact(self, args: Values) -> list[Expected]:
@@ -81,7 +88,7 @@ class Simulator:
         routine = self._narrow if narrow else self.wide
         rounding = rounding if self._exact_choices else replace(rounding, exact_choices=False)
         # A function that a tracer upsets is run as it is. One that float32 upsets gets float64 first.
-        for traced in ([True] if narrow else [True, False]) if self._traced else [False]:
+        for traced in ([True] if narrow else [True, False]) if self._traced and rounding.traced else [False]:
             with tolerated():
                 origins = self._origins.get(precision) or self._origins_in(precision)
                 results, seen = routine.simulate(args, origins, run := Run(rounding, tape), traced)
@@ -89,6 +96,9 @@ class Simulator:
                     self._origins[precision] = self._with_fine_coordinates(routine, args, origins, rounding)
                     (tape or []).clear()
                     return self.simulated(args, precision, rounding, narrow, tape)
+                if not rounding.traced:
+                    return results
+                self.tests_equality |= run.found_equality
                 if not seen and not self._noted and any(y is not None and size_of(y) for y in results):
                     self.call.record.note(UNTRACED)
                 self._origins[precision], self._traced, self._noted = origins, traced, self._noted or seen

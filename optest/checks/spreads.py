@@ -24,6 +24,9 @@ _SAMPLE = 2**14
 """Elements of each result on which averages over runs and draws are taken."""
 _ILL_CONDITIONED = 16
 """Runs that move a result by this many roundings are looked into."""
+_RUINED, _SOUND, _WITNESSES = 1 / 8, 1 / 32, 3
+"""Shares of a result's size by which runs move it, and how many runs must agree on that."""
+STEPS_IGNORED = "Rounding the true function's own steps ruins its result, so they were given no allowance."
 _USUALLY_STUCK = 0.45
 """In spreads, for the resolution: how much of honest rounding lasts is measured only near a failure."""
 
@@ -36,7 +39,7 @@ class Spreads:
         self.call, self.truth, self._averages = call, truth, averages
         self.limits: dict[int, Limits] = {}
         self.is_large = self._narrow = max(size_of(x) for x in call.args if x is not None) >= LARGE
-        self._careful = False
+        self._careful, self._traced = False, True
         self._runs: Counter[str] = Counter()
         self._bases: dict[int, Array] = {}
         self._moves: dict[int, np.ndarray] = {}
@@ -70,7 +73,7 @@ class Spreads:
 
     def rounding(self, precision: str, number: int) -> Rounding:
         rounding = rounding_for(precision, self.call.seed * 1024 + number)
-        return replace(rounding, keeps_unit_range=self._careful)
+        return replace(rounding, keeps_unit_range=self._careful, traced=self._traced)
 
     def run(self, args: Values, precision: str, rounding: Rounding) -> Values | None:
         # TF32 may be on, and only bfloat16 is coarse enough not to feel it.
@@ -123,10 +126,39 @@ class Spreads:
             self._narrow = False
         elif lost and not self._careful:
             self._careful = True
+        elif wild and not self._runs[precision] and self._traced and self._is_ruined(moves, precision):
+            self._traced = False
+            self.call.record.note(STEPS_IGNORED)
         else:
             return results, moves
         del results
-        return self._usable_run(members, precision, replace(rounding, keeps_unit_range=self._careful))
+        return self._usable_run(
+            members, precision, replace(rounding, keeps_unit_range=self._careful, traced=self._traced)
+        )
+
+    def _is_ruined(self, moves: dict[int, np.ndarray], precision: str) -> bool:
+        """Whether the steps lose every digit of a result that its inputs fix. That would excuse anything.
+
+        Generated extremes do it to honest formulas, and are set aside. A broken equality does it to all.
+        """
+        if self.call.generated and not self.truth.tests_equality:
+            return False
+
+        def moved(k: int, base: np.ndarray, number: int, traced: bool) -> float:
+            rounding = replace(self.rounding(precision, RUNS + number), traced=traced)
+            results = self.run(self.call.args, precision, rounding)
+            usable = results and results[k] is not None and results[k].shape == self._bases[k].shape
+            return _size(self.sampled(k, results[k]) - base) if results and usable else np.nan
+
+        for k, move in moves.items():
+            size = _size(base := self.sampled(k, self._bases[k]))
+            if (
+                _size(move) > _RUINED * size
+                and all(moved(k, base, n, False) < _SOUND * size for n in range(_WITNESSES))
+                and all(moved(k, base, n, True) > _RUINED * size for n in range(_WITNESSES - 1))
+            ):
+                return True
+        return False
 
     def _require_repeatable(self, members: Sequence[int], unit: float) -> None:
         """The spread of a random function would excuse anything."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..numerics.arrays import namespace
-from ..numerics.rounding import MOVES, Origin, Run
+from ..numerics.rounding import MOVES, Origin, Run, result_origin
 from .base import Array, Tagged
 from .rebinding import rebound
 
@@ -24,6 +24,7 @@ _UFUNC_METHODS = {
     ("logaddexp", "reduce"): "logcumsumexp",
     ("logaddexp", "accumulate"): "logcumsumexp",
 }
+_EXITS = ("item", "tolist", "__array_struct__", "__array_interface__", "__cuda_array_interface__")
 _WRITERS = ("setitem", "index_add", "put_along_axis", "copyto", "fill")
 """They change their first argument, and return nothing."""
 
@@ -52,6 +53,8 @@ class _Memory:
 
     origin: Origin
     overwritten: bool = False
+    is_scalar: bool = False
+    """NumPy gave a scalar, which `+=` replaces and does not change."""
 
 
 class Traced:
@@ -66,13 +69,27 @@ class Traced:
         return type(self.value)  # For a reference that asks isinstance.
 
     def __getattr__(self, name: str) -> Any:
-        found = getattr(self.value, name)
+        found = getattr(self.escaping() if name in _EXITS else self.value, name)
         if callable(found):
             return partial(_step, name, lambda x, *args, **kwargs: getattr(x, name)(*args, **kwargs), self)
         return _step(name, operator.attrgetter(name), self) if _is_array(found) else found
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self.value, dtype, copy=copy)
+        return np.array(self.escaping(), dtype, copy=copy)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.value[()], spec)
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.value.item(), digits)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return _step("floordiv", operator.floordiv, self, other), _step("mod", operator.mod, self, other)
+
+    def escaping(self) -> Array:
+        if (run := _active.get()) and self.memory.origin is Origin.INPUT:
+            run.escaped = True
+        return self.value
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
         return _step(
@@ -98,7 +115,10 @@ def _add_operators() -> None:
 
     def in_place(name: str, function: Any) -> Any:
         def method(self: Traced, other: Any) -> Traced:
-            _step("setitem", operator.setitem, self, ..., _step(name, function, self, other))
+            result: Traced = _step(name, function, self, other)
+            if self.memory.is_scalar:
+                return result
+            _step("setitem", operator.setitem, self, ..., result)
             return self
 
         return method
@@ -108,7 +128,9 @@ def _add_operators() -> None:
             setattr(Traced, f"__{prefix}{name}__", make(name, getattr(operator, f"__{name}__")))
     for name in "neg pos abs invert lt le gt ge eq ne getitem setitem".split():  # noqa: SIM905
         setattr(Traced, f"__{name}__", forward(name, getattr(operator, name)))
-    for plain in (len, bool, int, float, complex, operator.index):
+    for number in (float, complex):
+        setattr(Traced, f"__{number.__name__}__", lambda self, number=number: number(self.escaping()))
+    for plain in (len, bool, int, operator.index):
         setattr(Traced, f"__{plain.__name__}__", lambda self, plain=plain: plain(self.value))
 
 
@@ -169,11 +191,11 @@ def _step(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any)
 
     floats = [y if y.shape else namespace(y).asarray(y) for y in results if _is_inexact(y)]
     rounded = iter(run.rounded(name, origin, [x.value for x in operands], floats, again))
-    origin = Origin.CONSTANT if name.endswith("_like") else origin
+    origin = Origin.CONSTANT if name.endswith("_like") else result_origin(name, origin)
     made = [
-        Traced(namespace(y).asarray(next(rounded)), _Memory(origin))
+        Traced(namespace(y).asarray(next(rounded)), _Memory(origin, is_scalar=isinstance(y, np.generic)))
         if _is_inexact(y)
-        else Traced(y, _Memory(min(origin, Origin.FINE)))
+        else Traced(y, _Memory(origin if y.dtype == object else min(origin, Origin.FINE)))
         if y.shape
         else y
         for y in results

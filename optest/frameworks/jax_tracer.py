@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from ..numerics.rounding import MOVES, PRODUCTS, VIEWS, Origin, Run
+from ..numerics.rounding import MOVES, PRODUCTS, VIEWS, Origin, Run, result_origin
 from .base import Array, Tagged
 
 _CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
@@ -83,7 +83,7 @@ def _apply(eqn: Any, operands: list[Tagged], run: Run) -> list[Tagged]:
     arrays = [_quickest(values[k]) for k in places if values[k].shape]
     rounded = iter(run.rounded(name, origin, arrays, floats, again if len(arrays) == len(places) else None))
     return [
-        Tagged(next(rounded), origin, is_product=is_product and y.size > 0)
+        Tagged(next(rounded), result_origin(name, origin), is_product=is_product and y.size > 0)
         if _is_inexact(y)
         else Tagged(y, min(origin, Origin.FINE))
         for y in results

@@ -10,7 +10,7 @@ from torch._decomp import decomposition_table
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..numerics.rounding import CHOICES, MOVES, PRODUCTS, Origin, Run
+from ..numerics.rounding import CHOICES, MOVES, PRODUCTS, Origin, Run, result_origin
 from .base import Array, Tagged
 
 # Kernels of several steps, which torch can write out. An unfused kernel rounds after each of them.
@@ -126,7 +126,9 @@ class _Rounding(TorchDispatchMode):
                 self._products.add(_storage(y))
             # Filling a buffer is no step from the tensor that gave its shape.
             own = Origin.CONSTANT if step.name.endswith("_like") or step.name.startswith("new_") else origin
-            self._origins[_storage(y)] = own if _is_inexact(y) else min(own, Origin.FINE)
+            self._origins[_storage(y)] = (
+                result_origin(step.name, own) if _is_inexact(y) else min(own, Origin.FINE)
+            )
         return returned
 
     def _round(

@@ -55,6 +55,8 @@ CHOICES = _names("""
     max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d reduce_window_max
     floor ceil round rint around trunc""")
 """They round nothing, and an input that reaches them directly is exact: the kernel sees the same ties."""
+_MAKE_WHOLE = _names("floor ceil round rint around trunc sign sgn")
+_EQUALITIES = _names("eq ne equal not_equal eq_to")
 _PERIODIC = _names("sin cos tan")
 """An angle that the kernel is given is exact too, however large."""
 _LOGARITHMS = _names("log log2 logsumexp log_softmax logaddexp logcumsumexp")
@@ -78,6 +80,10 @@ _FINE_ROUNDINGS = 4
 _TERMS_PER_TRUNCATION, _MOST_TRUNCATIONS = 16, 4096
 """A matrix unit adds this many products at once, and truncates the total. A longer sum is split up."""
 _LEAST_ROW = 8
+_ROW_CANCELS = 8
+"""Where a factor has an offset, a whole row of a product may be this many times smaller than its terms."""
+_TREE_ROUNDINGS = 2
+"""A parallel scan rounds its partial sums at each level of a tree."""
 _MANY_ZEROS = 1 / 4
 """With a smaller share of zeros, finding them is not worth its passes."""
 _HIDDEN_ROUNDINGS = 2
@@ -93,6 +99,11 @@ class Origin(IntEnum):
     WHOLE = 2
     """Float inputs that hold whole numbers, as masks and labels do. They are not moved."""
     INPUT = 3
+
+
+def result_origin(name: str, origin: Origin) -> Origin:
+    """Of a step's float results. What is added to a whole number must not fall just short of the next."""
+    return min(origin, Origin.WHOLE) if name in _MAKE_WHOLE else origin
 
 
 @dataclass(frozen=True)
@@ -115,6 +126,8 @@ class Rounding:
     reaches it by another route, as flash attention does through its rounded output."""
     fixed_maxima: bool = False
     """In differences, a maximum stays put. Taken off its own element, it cancels what a backward rounds."""
+    traced: bool = True
+    """Otherwise only the inputs and the results move."""
 
 
 class Run:
@@ -129,6 +142,9 @@ class Run:
         self._tape, self._earlier = tape, iter(list(tape)) if tape else None
         self.found_coordinates = False
         """Whether a value that follows the inputs was cut to the whole number below it."""
+        self.found_equality = False
+        self.escaped = False
+        """Whether such a value left the tracer's sight, as a Python number or a plain array."""
 
     def input(self, array: Array, keeps_ties: bool = False) -> Array:
         """A copy, moved because a kernel may scale or regroup its inputs where the reference does not."""
@@ -139,11 +155,18 @@ class Run:
 
     def hidden(self, result: Array) -> Array:
         """The result of a whole function that escaped its tracer."""
-        return self._moved(cast(result, dtype_of(result), copy=True), _HIDDEN_ROUNDINGS * self.rounding.unit)
+        amount = _HIDDEN_ROUNDINGS * self.rounding.unit
+        moved = self._moved(cast(result, dtype_of(result), copy=True), amount)
+        if not self.escaped or self._tape is not None or self.rounding.by_value or not size_of(result):
+            return moved
+        # Small elements may have cancelled out of sight, from terms as large as the usual result.
+        usual = float(np.median(finite_or(np.abs(sample(result)), 0)))
+        return moved + amount * usual * self._noise(result) * (result != 0)
 
     def wants_exact(self, name: str, origin: Origin) -> bool:
         """Whether this step takes the inputs as they were before they moved. Every step asks."""
         self.found_coordinates |= name == "floor" and origin is Origin.INPUT
+        self.found_equality |= name in _EQUALITIES and origin is Origin.INPUT
         return self.rounding.exact_choices and (name in CHOICES or name in _PERIODIC)
 
     def factor(self, value: Any, origin: Origin, step_origin: Origin) -> Any:
@@ -173,9 +196,12 @@ class Run:
     def regrouped(self, product: Array) -> Array:
         """The size of its row stands for that of each element's terms."""
         sizes = abs(finite_or(product, 0))
-        usual = (
-            sizes.mean(-1)[..., None] if product.ndim and product.shape[-1] >= _LEAST_ROW else sizes.mean()
-        )
+        usual = sizes.mean()
+        if product.ndim and product.shape[-1] >= _LEAST_ROW:
+            row, xp = sizes.mean(-1)[..., None], namespace(product)
+            usual = xp.maximum(row, xp.minimum(usual, _ROW_CANCELS * row))
+            # A total over the row, reached by another route, is out alike for all its elements.
+            product = product + self.rounding.unit * usual * self._noise(row)
         return product + self.rounding.unit * usual * self._noise(product)
 
     def rounded(
@@ -194,11 +220,15 @@ class Run:
         unit = self.rounding.unit
         if origin < Origin.WHOLE:
             unit = min(unit, _FINE_ROUNDINGS * _SINGLE)
-        elif (drift := _drift(name, operands, results)) > unit >= _SINGLE:
+        elif unit >= _SINGLE and (drift := _drift(name, operands, results, unit)) > unit:
             unit = drift
             if again and not self.rounding.by_value:
                 # A total that cancels to nothing has drifted with its terms.
                 results = again([self._moved(cast(x, dtype_of(x), copy=True), drift) for x in operands])
+        elif name == "cumsum" and origin is Origin.INPUT and again and not self.rounding.by_value:
+            results = again(
+                [self._moved(cast(x, dtype_of(x), copy=True), _TREE_ROUNDINGS * unit) for x in operands]
+            )
         elif origin is Origin.WHOLE and again and operands and name not in _KEEP_WHOLE | _PERIODIC:
             # Beyond masks and counts, whole numbers are inputs like any others.
             results = again([self.input(x) for x in operands])
@@ -276,7 +306,7 @@ class Run:
         return repeated(self._pattern(like), like.shape)
 
 
-def _drift(name: str, operands: Sequence[Array], results: Sequence[Array]) -> float:
+def _drift(name: str, operands: Sequence[Array], results: Sequence[Array], unit: float) -> float:
     """How far a float32 accumulator may stray over a long reduction."""
     if not operands or not (name in _SUMS or name in _SCANS or name in PRODUCTS):
         return 0.0
@@ -285,7 +315,16 @@ def _drift(name: str, operands: Sequence[Array], results: Sequence[Array]) -> fl
         lengths = {length for operand in operands for length in operand.shape}
         terms = max(terms, 1, *(lengths - set(results[0].shape) or lengths))
     truncations = min(terms / _TERMS_PER_TRUNCATION, _MOST_TRUNCATIONS) if name in PRODUCTS else 0
-    return max(sum_drift(terms), _SINGLE * truncations)
+    # Equal terms round the same way at every addition, so their errors do not cancel.
+    biased = _SINGLE / 4 * min(terms, _MOST_TRUNCATIONS)
+    is_biased = biased > max(unit, sum_drift(terms)) and all(_is_constant(x, unit) for x in operands)
+    return max(sum_drift(terms), _SINGLE * truncations, biased * is_biased)
+
+
+def _is_constant(values: Array, unit: float) -> bool:
+    """But for the simulated rounding of a few steps."""
+    sizes = np.abs(sample(values))
+    return bool(sizes.size and np.ptp(sizes) <= 16 * unit * sizes.max())
 
 
 def sum_drift(terms: Any) -> Any:

@@ -11,14 +11,22 @@ pytest.importorskip("jax")
 
 
 ROUNDED_STEP = "An unfused kernel rounds the same step."
-# By id: the dtypes in which the verdict is wrong, the reason, and whether it is wrong on every seed and place.
+# By id: the dtypes in which the verdict is wrong, the reason, and whether that is so on every seed.
 KNOWN = {
-    "torch-z_term_has_no_gradient-grad": (corpus.FLOAT16, "Less than the rounding of a logsumexp of 24.", True),
+    "torch-z_term_has_no_gradient-grad": (
+        corpus.FLOAT16,
+        "Less than the rounding of a logsumexp of 24.",
+        True,
+    ),
     "jax-sequence_sums_kept_in_bfloat16-output": (corpus.BFLOAT16, ROUNDED_STEP, True),
     "torch-layer_norm_mean_saved_in_half-grad": (corpus.HALF, ROUNDED_STEP, True),
     "torch-moving_average_kept_in_half-output": (corpus.BFLOAT16, ROUNDED_STEP, False),
     "torch-flash_query_gradient_accumulated_in_half-grad": (corpus.HALF, "About 1.5 spreads.", False),
-    "torch-layer_norm_narrow-grad": (corpus.HALF, "On the CPU, PyTorch sums 64 rows in half precision.", False),
+    "torch-layer_norm_narrow-grad": (
+        corpus.HALF,
+        "On the CPU, PyTorch sums 64 rows in half precision.",
+        False,
+    ),
 }
 
 

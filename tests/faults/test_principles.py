@@ -455,3 +455,11 @@ class TestOneVerdict:
             getattr(declared(name), name)()
         with pytest.raises(KernelError):
             declared.replay(re.search(r"saved +(.*)", str(caught.value))[1])
+
+
+@pytest.mark.parametrize("value", [0.1, 0.7, 1.3])
+def test_equal_terms_added_one_by_one_may_drift_one_way(value):
+    x = np.full((4, 2231), value, np.float32)
+    optest.check_output(lambda x: np.cumsum(x, -1)[:, -1], (x,), reference=lambda x: x.sum(-1))
+    with pytest.raises(optest.KernelError):
+        optest.check_output(lambda x: np.cumsum(x, -1)[:, -2], (x,), reference=lambda x: x.sum(-1))

@@ -24,7 +24,7 @@ def test_spread_is_half_the_furthest_move_and_never_shrinks(there):
     bounds = least_limits(expected, HALF)
     for run in ([1, -4, np.inf], [-2, 1, np.nan]):
         bounds = widened_by(bounds, there(np.array(run, float)), expected)
-    assert on_host(bounds.magnitude) * SPREAD == pytest.approx([1, 2, 0], abs=2**-24)
+    assert on_host(bounds.magnitude) * SPREAD == pytest.approx([1, 2, 3 * 2**-25])  # Subnormal half steps.
 
 
 def test_elements_that_move_together_get_room_like_few():

@@ -185,6 +185,10 @@ class Measurements:
             measured[j] = found._replace(terms=namespace(own).maximum(found.terms, own))
         return measured
 
+    @property
+    def tests_equality(self) -> bool:
+        return self.forward.tests_equality
+
     def simulated(self, args: Values, precision: str, rounding: Rounding, narrow: bool) -> Values | None:
         count, tape = self.survey.call.cotangents, list[Array]()
         run = Run(replace(rounding, seed=~rounding.seed))

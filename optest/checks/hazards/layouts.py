@@ -6,6 +6,7 @@ import numpy as np
 
 from ...inputs.layouts import LAYOUTS, Layout, broadcast, differs_from_dense
 from ...numerics.arrays import Array, beside, repeated, sample, size_of
+from ...numerics.dtypes import convert, widen
 from ...results.findings import Finding
 from .baseline import Baseline, Refused, Trial, identical
 
@@ -63,4 +64,7 @@ def _stride_zero(baseline: Baseline) -> list[Finding]:
 def _constant(cotangent: Array) -> Array:
     if cotangent is None or not size_of(cotangent):
         return cotangent
-    return repeated(beside(sample(cotangent, np.zeros(1, int)), cotangent), cotangent.shape)
+    # With two bits, so that its sums are exact. Equal terms round the same way at every addition.
+    first = sample(cotangent, np.zeros(1, int))
+    value = convert(np.ldexp(-0.75, np.frexp(np.abs(widen(first)))[1]), first.dtype)
+    return repeated(beside(value, cotangent), cotangent.shape)
