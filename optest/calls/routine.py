@@ -1,5 +1,6 @@
 """A function of some framework's arrays, called with the arrays that the harness keeps."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -122,7 +123,8 @@ class Routine:
 
     @cached_property
     def _tracer(self) -> Tracer | None:
-        return self.framework.tracer(lambda arrays: self.function(arrays, self.zeros))
+        routine = weakref.proxy(self)  # A cycle would keep the inputs until the next collection.
+        return self.framework.tracer(lambda arrays: routine.function(arrays, routine.zeros))
 
     def _tagged(self, arg: Array, origin: Origin, run: Run, traced: bool) -> Tagged:
         exact = self._converted(arg)

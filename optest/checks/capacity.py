@@ -1,8 +1,7 @@
 """Refuses a check that cannot fit in memory, and says what would."""
 
-import gc
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 from ..calls.call import Call
 from ..errors import UsageError, is_out_of_memory
@@ -32,11 +31,7 @@ def within_memory(call: Call, gradient: bool) -> Iterator[None]:
         f" on the host (a {kernel.framework.name} reference would be far quicker)" * travels
     )
     try:
-        with (
-            _collected() if elements >= _WORTH_ASKING else nullcontext(),
-            kernel.framework.computing(kernel.device),
-            wide.framework.computing(wide.device),
-        ):
+        with kernel.framework.computing(kernel.device), wide.framework.computing(wide.device):
             yield
     except Exception as error:
         if not is_out_of_memory(error):
@@ -47,16 +42,3 @@ def within_memory(call: Call, gradient: bool) -> Iterator[None]:
         ) from None
     finally:
         progress_hint.reset(token)
-
-
-@contextmanager
-def _collected() -> Iterator[None]:
-    """A check's arrays are held in cycles. Freezing the older objects makes collecting them quick."""
-    if freezes := not gc.get_freeze_count():
-        gc.freeze()
-    try:
-        yield
-    finally:
-        gc.collect()
-        if freezes:
-            gc.unfreeze()

@@ -1,5 +1,6 @@
 """Holds results against the true function's, with as many simulated runs as it takes to be sure."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import islice
@@ -102,7 +103,8 @@ class Judge:
         self.expected[k] = self.expected[k]._replace(values=values)
         bounds = self.exempt(k, actual, self.expected[k].least_limits(standard))
         self.spreads.add(k, bounds, values if base is None else base)
-        self._stages[k] = self._refinements(k)
+        # A cycle would keep a GPU's memory until the next collection.
+        self._stages[k] = Judge._refinements(weakref.proxy(self), k)
 
     def judge_one(self, k: int, actual: Array) -> Finding | None:
         while True:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _SURE = {2: (0.8, np.inf), 4: (0.8, np.inf), 8: (0.9, 2), 16: (0.95, 1.4), 32: (1, 1.15), 64: (1, 1)}
 """By the number of draws: the shares of the limit below which a result passes, and above which it fails."""
 _LARGE_DRAWS = 16
-"""The most for a large case, which is given the benefit of the remaining doubt."""
+"""The most for a large case whose results have many elements, which are well measured by then."""
 _FEW_ELEMENTS = 64
 """With fewer, two draws can cancel a fault by chance."""
 _CONTROLS = 8
@@ -124,7 +124,8 @@ def redrawn_findings(judge: "Judge", cold: Values, rerun: "Rerun") -> list[Findi
         draws.append(number)
         passes, fails = _SURE.get(len(draws), (-1, np.inf))
         if judge.spreads.is_large and len(draws) == _LARGE_DRAWS:
-            passes = fails = _SURE[2 * _LARGE_DRAWS][1]
+            many = all(elements.positions.size >= _FEW_ELEMENTS for elements in watched.values())
+            passes, fails = (1, 1) if many else (passes, fails)
         for k in list(watched) if passes > 0 else ():
             used = _used(judge, k, watched[k], stuck.get(k, 0))
             if used > passes:

@@ -171,6 +171,9 @@ def sample(array: Array, positions: np.ndarray | None = None) -> np.ndarray:
         return on_host(array).reshape(-1)[positions]
     if namespace(array) is np and array.flags.c_contiguous:
         return array.reshape(-1).take(positions)
+    if not is_mutable(array):
+        # JAX takes milliseconds to work out any other kind of index.
+        return on_host(array.take(positions))
     key = positions.tobytes(), tuple(array.shape), type(array), str(array.device)
     if key not in _INDICES:
         if len(_INDICES) >= _KEPT_INDICES:

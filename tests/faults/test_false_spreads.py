@@ -2,7 +2,6 @@
 
 import gc
 import math
-import weakref
 
 import jax.numpy as jnp
 import numpy as np
@@ -135,18 +134,18 @@ def test_row_total_taken_from_a_rounded_output():
     check_grad(attend, inputs, backward=backward, reference=attend)
 
 
-def test_large_check_frees_its_arrays_at_once():
-    results = []
-
-    def reference(x):
-        results.append(weakref.ref(y := x * 2))
-        return y
-
-    gc.disable()
+@pytest.mark.parametrize("check", [check_output, check_grad])
+@pytest.mark.parametrize("reference", [torch.tanh, None])
+def test_check_leaves_no_cycles_to_hold_its_arrays(check, reference):
+    x = torch.linspace(-2, 2, 2**17).bfloat16()
+    check(torch.tanh, (x,), reference=reference)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
     try:
-        check_output(lambda x: x * 2, (torch.ones(2**22),), reference=reference)
+        check(torch.tanh, (x,), reference=reference)
+        gc.collect()
+        held = {type(y).__name__ for y in gc.garbage if type(y).__module__.startswith("optest")}
     finally:
-        gc.enable()
-    assert results
-    assert not any(result() is not None for result in results)
-    assert not gc.get_freeze_count()
+        gc.set_debug(0)
+        gc.garbage.clear()
+    assert not held

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -28,6 +28,12 @@ from .probing import ProbingJudge
 from .wide_backward import WideBackward
 
 
+def _judge_at(forward: Call, backward: Call, wrt: Sequence[int], args: Values) -> "GradientJudge":
+    return GradientJudge(
+        forward.with_args(args[backward.cotangents :]), backward.with_args(args), wrt
+    ).if_fair()
+
+
 class GradientJudge:
     def __init__(
         self,
@@ -46,10 +52,8 @@ class GradientJudge:
             by_forward,
         )
         self._judge: DirectJudge | ProbingJudge | None = None
-
-    def at(self, args: Values) -> "GradientJudge":
-        forward = self.forward.with_args(args[self.call.cotangents :])
-        return GradientJudge(forward, self.call.with_args(args), self.wrt).if_fair()
+        # Not a method, which the judges would hold in a cycle with their arrays.
+        self.at = partial(_judge_at, forward, backward, wrt)
 
     def if_fair(self) -> "GradientJudge":
         """Also raises `Fault` if the forward's outputs are not shaped like the true ones."""
