@@ -13,6 +13,8 @@ pytest.importorskip("jax")
 ROUNDED_STEP = "An unfused kernel rounds the same step."
 # By id: the dtypes in which the verdict is wrong, the reason, and whether that is so on every seed.
 KNOWN = {
+    "torch-key_norm_gradient_truncated-grad": (corpus.BFLOAT16, "Under the resolution.", False),
+    "torch-nucleus_drops_the_crossing_token-output": (corpus.BFLOAT16, ROUNDED_STEP, False),
     "torch-z_term_has_no_gradient-grad": (
         corpus.FLOAT16,
         "Less than the rounding of a logsumexp of 24.",

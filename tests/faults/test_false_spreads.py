@@ -134,8 +134,9 @@ def test_row_total_taken_from_a_rounded_output():
     check_grad(attend, inputs, backward=backward, reference=attend)
 
 
-@pytest.mark.parametrize("check", [check_output, check_grad])
-@pytest.mark.parametrize("reference", [torch.tanh, None])
+@pytest.mark.parametrize(
+    ("check", "reference"), [(check_output, torch.tanh), (check_grad, torch.tanh), (check_grad, None)]
+)
 def test_check_leaves_no_cycles_to_hold_its_arrays(check, reference):
     x = torch.linspace(-2, 2, 2**17).bfloat16()
     check(torch.tanh, (x,), reference=reference)

@@ -42,11 +42,12 @@ def test_constants_are_rounded_as_float32():
 
 def test_long_float32_sums_drift_with_their_length():
     def reach(terms):
-        return (
-            abs(moved("sum", X, [np.broadcast_to(1.0, (terms, X.size))], unit=2**-20) / X - 1).max() / 2**-24
-        )
+        operand = np.broadcast_to(terms[:, None], (len(terms), X.size))
+        return abs(moved("sum", X, [operand], unit=2**-20) / X - 1).max() / 2**-24
 
-    assert reach(16) == pytest.approx(16, rel=0.01) and reach(10_000) == pytest.approx(200, rel=0.01)
+    assert reach(np.arange(16.0)) == pytest.approx(16, rel=0.01)
+    assert reach(np.arange(10_000.0)) == pytest.approx(200, rel=0.01)
+    assert reach(np.ones(2000)) == pytest.approx(500, rel=0.01)
 
 
 def test_subnormal_step():
