@@ -1,5 +1,6 @@
 """Refuses a check that cannot fit in memory, and says what would."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,6 +12,8 @@ from ..results.records import progress_hint
 _BYTES_PER_ELEMENT = {False: 24, True: 44}
 """Of the inputs, for an output and for a gradient check: the least that their wide copies and runs take."""
 _WORTH_ASKING = 2**22
+_WORTH_COLLECTING = 2**28
+"""A collection takes a tenth of a second. torch leaves an earlier check's arrays in cycles of its own."""
 
 
 @contextmanager
@@ -19,6 +22,8 @@ def within_memory(call: Call, gradient: bool) -> Iterator[None]:
     kernel, wide = call.kernel, call.reference or call.kernel
     elements = sum(size_of(arg) for arg in call.args if arg is not None)
     start = f"This check of {call.record.operator} does not fit in the memory of {wide.device.place}"
+    if elements >= _WORTH_COLLECTING:
+        gc.collect()
     if elements >= _WORTH_ASKING:
         free, each = wide.framework.free_memory(wide.device), _BYTES_PER_ELEMENT[gradient]
         if elements * each > free:

@@ -8,12 +8,13 @@ import numpy as np
 
 from ..calls.call import Call
 from ..errors import UsageError
-from ..numerics.arrays import Array, Values, finite_or, norm, sample, sample_positions, size_of
+from ..numerics.arrays import Array, Values, dtype_of, finite_or, norm, sample, sample_positions, size_of
 from ..numerics.compare import Limits, allowed_error
-from ..numerics.dtypes import widen
+from ..numerics.dtypes import is_inexact, widen
 from ..numerics.lasting import lasting_limit, resolution
 from ..numerics.limits import counted, unit_spread, widened_by, with_room_for_few
 from ..numerics.rounding import Rounding
+from ..numerics.tolerances import step_error
 from ..results.records import show_progress
 from .simulation import LARGE, Truth, rounding_for
 
@@ -26,6 +27,8 @@ _ILL_CONDITIONED = 16
 """Runs that move a result by this many roundings are looked into."""
 _RUINED, _SOUND, _WITNESSES = 1 / 8, 1 / 32, 3
 """Shares of a result's size by which runs move it, and how many runs must agree on that."""
+_ORDINARY_ROUNDINGS = 32
+"""Of the largest argument."""
 STEPS_IGNORED = "Rounding the true function's own steps ruins its result, so they were given no allowance."
 _USUALLY_STUCK = 0.45
 """In spreads, for the resolution: how much of honest rounding lasts is measured only near a failure."""
@@ -150,10 +153,22 @@ class Spreads:
             usable = results and results[k] is not None and results[k].shape == self._bases[k].shape
             return _size(self.sampled(k, results[k]) - base) if results and usable else np.nan
 
+        # A result that is small by cancellation is ruined by ordinary rounding, and keeps its allowance.
+        given = (
+            finite_or(widen(sample(x)) * 1.0, 0)
+            for x in self.call.args
+            if x is not None and is_inexact(dtype_of(x))
+        )
+        ordinary = (
+            _ORDINARY_ROUNDINGS
+            * step_error(precision)
+            * max((abs(x).max(initial=0) for x in given), default=0)
+        )
         for k, move in moves.items():
             size = _size(base := self.sampled(k, self._bases[k]))
             if (
                 _size(move) > _RUINED * size
+                and (np.abs(move) > ordinary).any()
                 and all(moved(k, base, n, False) < _SOUND * size for n in range(_WITNESSES))
                 and all(moved(k, base, n, True) > _RUINED * size for n in range(_WITNESSES - 1))
             ):

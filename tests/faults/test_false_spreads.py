@@ -66,6 +66,12 @@ def test_backward_that_drowns_its_own_result_excuses_nothing(factor):
         check_grad(pull, (x,), backward=lambda *xs: factor * backward(*xs), reference=pull)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_gradient_that_nearly_cancels_keeps_its_allowance(dtype):
+    x = torch.tensor([[-7.0, 4.5]], dtype=dtype)
+    assert check_grad(lambda x: functional.layer_norm(x, (2,)), (x,)).status == "passed"
+
+
 @pytest.mark.parametrize(
     "keep",
     [lambda x: x * (x - x.amax(-1, True) == 0), lambda x: x * (2 * x == (2 * x).amax(-1, True))],
