@@ -62,6 +62,9 @@ FLOAT16_GRAD = "grad-cpu-float16"
 FAULTS = [
     Fault("sinc", "grad-*", "Cancellation: in float32 the slope at 1e-4 is -1.4e-3, not -3.3e-4."),
     Fault("sinc", "output-cpu-float16", "Overflow inside: sinc(30000) is NaN."),
+    Fault("sinc", "output-cpu-bfloat16", "sinc(-213) is 0.0014, not 0."),
+    Fault("expm1", "output-cpu-float16", "A lasting error of under a step: expm1(0.0013227) is its input."),
+    Fault("hypot", "output-cpu-*float16", "A lasting error of a step: it drops a leg a tenth of the other."),
     Fault("atan2", "output-cpu-float32 output-cpu-bfloat16", "atan2(1e-38, 1e-38) is NaN."),
     Fault("power", "grad-*", "The slope in x at (0, 0) is NaN, although x ** 0 is constant."),
     Fault("std", "grad-*", "The gradient at [1, 1] is NaN, which is no subgradient."),
