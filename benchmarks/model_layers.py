@@ -19,7 +19,7 @@ import transformers
 from transformers.models.llama import modeling_llama
 
 import optest
-from optest.settings import settings
+from optest.results.settings import settings
 
 FULL = {"vocab_size": 32000, "hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 8}
 FULL |= {"num_attention_heads": 12, "num_key_value_heads": 4}

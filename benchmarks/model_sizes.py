@@ -26,7 +26,7 @@ from torch.nn import functional
 
 import optest
 from optest.results.records import record_listeners
-from optest.settings import settings
+from optest.results.settings import settings
 
 
 def rms_norm(x, w):

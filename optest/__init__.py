@@ -38,7 +38,6 @@ if TYPE_CHECKING:
     from .api.watching import watch as watch
     from .calls.contract import Contract as Contract
     from .calls.signatures import Saved as Saved
-    from .errors import Unsupported as Unsupported, UsageError as UsageError
     from .frameworks import Device as Device, Framework as Framework, register_framework as register_framework
     from .inputs.padding import Padded as Padded
     from .inputs.tensor import Between as Between, OneOf as OneOf, Size as Size, Tensor as Tensor
@@ -47,6 +46,7 @@ if TYPE_CHECKING:
         convert_uint16_to_float as convert_uint16_to_float,
     )
     from .numerics.dtypes import as_dtype as as_dtype
+    from .numerics.errors import Unsupported as Unsupported, UsageError as UsageError
     from .numerics.tolerances import TOLERANCES as TOLERANCES
     from .registry.operators import (
         REQUIRED as REQUIRED,
@@ -74,7 +74,7 @@ _EXPORTS = {
     "results.findings": "Finding",
     "calls.contract": "Contract",
     "results.cases": "Case Choice load_case",
-    "errors": "Unsupported UsageError",
+    "numerics.errors": "Unsupported UsageError",
     "api.explicit.vocabulary": "CPUPlace CUDAPlace OneDNNPlace OpTestTool skip_check_grad_ci",
     "api.factories": """
         create_test_class create_test_fp16_class create_test_bf16_class

@@ -31,8 +31,8 @@ from .api.factories import (
 )
 from .api.numeric_gradient import operator_gradient
 from .api.op_test import OpTest
-from .errors import Unsupported, UsageError
 from .numerics.bfloat16 import convert_float_to_uint16, convert_uint16_to_float
+from .numerics.errors import Unsupported, UsageError
 from .registry.operators import Operator, get_operator
 from .registry.places import Place, as_place, require_place, selected_place
 

@@ -9,11 +9,11 @@ import numpy as np
 from ..calls.call import Change, Constraints
 from ..calls.signatures import Inputs
 from ..calls.trees import flatten, named_leaves, outline, rebuild
-from ..errors import UsageError, unknown_name
 from ..frameworks import Array, framework_of
 from ..inputs.padding import Padded
 from ..numerics.arrays import Values, dtype_of
 from ..numerics.dtypes import is_inexact
+from ..numerics.errors import UsageError, unknown_name
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from typing import NamedTuple, ParamSpec, TypeVar
 from unittest import SkipTest
 
 from ..calls.call import Call
-from ..errors import Unsupported, UsageError, unknown_name
+from ..numerics.errors import Unsupported, UsageError, unknown_name
 from ..results.findings import Finding
 from ..results.messages import KernelError, describe_inputs, failure_message, inputs_at, rerun_command
 from ..results.records import Record, publish
-from ..settings import settings
+from ..results.settings import settings
 
 # pytest and unittest both leave out the frames of a module that sets these.
 __tracebackhide__ = __unittest = True

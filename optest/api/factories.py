@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import Unsupported, UsageError
 from ..numerics.dtypes import as_dtype
+from ..numerics.errors import Unsupported, UsageError
 from ..registry.operators import get_operator
 from ..registry.places import Place, as_place, require_place, selectors
 from .explicit.slots import map_arrays, rounded_to, stored_dtype

@@ -12,14 +12,14 @@ from ..calls.signatures import Function
 from ..calls.trees import flatten
 from ..checks.close import close_findings
 from ..checks.gradient import gradients_to_check
-from ..errors import UsageError
 from ..frameworks import framework_of
 from ..frameworks.torch_modules import module_of
 from ..inputs.exhaustive import every_value
 from ..numerics.dtypes import as_dtype
+from ..numerics.errors import UsageError
 from ..numerics.tolerances import Tolerance
 from ..results.records import Record
-from ..settings import settings
+from ..results.settings import settings
 from .boundary import Outcome, conclude, entry_point, outcome_of, seed_for
 from .builders import Functions
 from .layers import model_outcome

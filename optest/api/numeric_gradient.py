@@ -10,10 +10,10 @@ from ..calls.call import Call
 from ..calls.signatures import Function
 from ..checks.gradient.loss import Survey
 from ..checks.gradient.probes import Probes
-from ..errors import UsageError
 from ..frameworks.transfers import settled
 from ..numerics.arrays import from_pairs, on_host
 from ..numerics.dtypes import widest
+from ..numerics.errors import UsageError
 from ..registry.operators import Operator, get_operator
 from ..registry.places import Place
 from ..results.records import Record

@@ -9,14 +9,14 @@ import numpy as np
 
 from ..calls.call import Call
 from ..calls.contract import Contract
-from ..errors import Unsupported, UsageError, unknown_name
 from ..numerics.dtypes import BFLOAT16, FLOAT16, as_dtype
+from ..numerics.errors import Unsupported, UsageError, unknown_name
 from ..numerics.tolerances import Tolerance
 from ..registry.places import Place, as_place, selected_place
 from ..results.findings import Finding
 from ..results.messages import KernelError
 from ..results.records import Record, publish
-from ..settings import settings
+from ..results.settings import settings
 from .boundary import conclude, entry_point, outcome_of, seed_for
 from .builders import Registered
 from .explicit.checks import Names, as_listed, custom_findings, gradient_findings, output_findings

@@ -10,11 +10,11 @@ from ..calls.call import Call
 from ..calls.modules import state_of
 from ..calls.signatures import Function, positional_names
 from ..checks.gradient import gradients_to_check
-from ..errors import UsageError
 from ..frameworks import Array, Device, Framework, framework_of, require_device
 from ..frameworks.transfers import settled
 from ..inputs.layouts import Layout, layout_of
 from ..numerics.arrays import size_of
+from ..numerics.errors import UsageError
 from .arguments import Arguments, gather
 
 Given = Sequence[Any] | Mapping[str, Any]

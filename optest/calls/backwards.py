@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from ..errors import UsageError
 from ..frameworks import Array, framework_of
 from ..frameworks.transfers import settled
 from ..numerics.arrays import widened
 from ..numerics.dtypes import as_dtype, is_inexact
+from ..numerics.errors import UsageError
 from ..results.findings import Fault, Finding
 from .forward import Forward
 from .routine import Derive, Flat, NewArray, Way

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import UsageError
 from ..inputs.layouts import Layout
 from ..numerics.arrays import Values, dtype_of
 from ..numerics.dtypes import BFLOAT16, FLOAT32, MINIFLOATS, is_inexact, unit_roundoff
+from ..numerics.errors import UsageError
 from ..numerics.tolerances import Standard, Tolerance, coarsest, step_error
 from ..results.records import Record
 from .contract import Contract

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..errors import is_out_of_memory
 from ..frameworks import Array, framework_of
 from ..frameworks.transfers import handed_to, settled
 from ..numerics.arrays import cast, dtype_of, widened
 from ..numerics.dtypes import BFLOAT16, MINIFLOATS, is_inexact, unit_roundoff, with_precision
+from ..numerics.errors import is_out_of_memory
 from ..results.findings import Fault, Finding, mismatch, one_line
 from .forward import Forward
 from .signatures import Function, parameters_of

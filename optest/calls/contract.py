@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from ..errors import UsageError, unknown_name
+from ..numerics.errors import UsageError, unknown_name
 
 HAZARDS = (
     *("repeat", "changed inputs", "sign of zero", "training", "layout", "buffer layout", "alias", "batch"),

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import UsageError
 from ..frameworks import Array, Device, Framework, framework_of
 from ..frameworks.seeding import seeded
 from ..frameworks.transfers import handed_to, settled
 from ..numerics.arrays import cast, dtype_of
 from ..numerics.dtypes import as_dtype, is_inexact, with_precision
+from ..numerics.errors import UsageError
 from ..results.findings import Fault, Finding
 from .routine import NewArray
 from .signatures import Function, Inputs, Saved, name_of

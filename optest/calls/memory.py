@@ -12,7 +12,7 @@ from ..frameworks.base import aligned_copy
 from ..frameworks.transfers import settled
 from ..inputs.layouts import Layout, dense
 from ..numerics.arrays import dtype_of, namespace, same_bits, words
-from ..settings import settings
+from ..results.settings import settings
 
 # Repeated, each of these words is a NaN in every float type of 16 bits or more.
 POISON, NAN_GUARD = 0xFFF9, 0xFFFF

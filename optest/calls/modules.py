@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from ..errors import UsageError
 from ..frameworks import Array
 from ..frameworks.torch_modules import Attributes, Slots, buffers_by_name, module_of, parameters_by_name
+from ..numerics.errors import UsageError
 from .trees import flatten
 
 

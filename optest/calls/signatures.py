@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from ..errors import UsageError
 from ..frameworks import Array
 from ..frameworks.array_tracer import as_traced
+from ..numerics.errors import UsageError
 from ..numerics.rounding import active_run
 from .modules import ModuleFunction, forward_of
 from .trees import builder, map_leaves

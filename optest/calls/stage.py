@@ -17,7 +17,7 @@ from ..inputs.padding import poisoned
 from ..numerics.arrays import Values, beside, cast, dtype_of, namespace, same_bits, size_of, words
 from ..numerics.dtypes import is_inexact
 from ..results.findings import Fault, Finding
-from ..settings import settings
+from ..results.settings import settings
 from .call import Call
 from .memory import NAN_GUARD, Arena, Slab, zeros
 from .routine import Flat, NewArray

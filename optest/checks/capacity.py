@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..calls.call import Call
-from ..errors import UsageError, is_out_of_memory
 from ..numerics.arrays import size_of
+from ..numerics.errors import UsageError, is_out_of_memory
 from ..results.records import progress_hint
 
 _BYTES_PER_ELEMENT = {False: 24, True: 44}

@@ -8,9 +8,9 @@ import numpy as np
 from ..calls.call import Call
 from ..calls.routine import Routine
 from ..calls.stage import fenced_allocations
-from ..errors import Unsupported
 from ..numerics.arrays import Array, Values, namespace, on_host
 from ..numerics.compare import compare
+from ..numerics.errors import Unsupported
 from ..numerics.limits import table_limits
 from ..results.findings import Fault, Finding, mismatch
 from .judge import Judge

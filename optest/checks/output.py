@@ -8,7 +8,6 @@ import numpy as np
 
 from ..calls.call import Call
 from ..calls.routine import Routine
-from ..errors import tolerated
 from ..numerics.arrays import (
     Array,
     Values,
@@ -24,6 +23,7 @@ from ..numerics.arrays import (
 )
 from ..numerics.compare import Comparison, Limits, compare, errors
 from ..numerics.dtypes import is_inexact, limits
+from ..numerics.errors import tolerated
 from ..numerics.limits import least_limits, unit_spread
 from ..numerics.tolerances import flushable
 from ..results.findings import Fault, Finding, Unfair, outside_domain

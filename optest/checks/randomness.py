@@ -10,10 +10,10 @@ import numpy as np
 from ..calls.call import Call
 from ..calls.stage import Stage
 from ..calls.trees import whole_name
-from ..errors import UsageError, tolerated
 from ..inputs.layouts import LAYOUTS, Layout
 from ..numerics.arrays import Array, Values, dtype_of, on_host, same_bits, size_of
 from ..numerics.dtypes import widen
+from ..numerics.errors import UsageError, tolerated
 from ..numerics.frequencies import FALSE_ALARMS, Surprise, unlikely
 from ..numerics.tolerances import coarsest, step_error
 from ..results.findings import Fault, Finding, Unfair, outside_domain, raised

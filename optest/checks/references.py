@@ -3,8 +3,8 @@
 import numpy as np
 
 from ..calls.call import Call
-from ..errors import UsageError, tolerated
 from ..numerics.arrays import Values, namespace, sample, size_of, widened
+from ..numerics.errors import UsageError, tolerated
 from .changes import changed_inputs
 
 _FAR = 2.0**-8

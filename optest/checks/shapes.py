@@ -3,9 +3,9 @@
 import numpy as np
 
 from ..calls.call import Call
-from ..errors import UsageError
 from ..numerics.arrays import Array, Values, dtype_of, sample, size_of
 from ..numerics.dtypes import MINIFLOATS, is_inexact, unit_roundoff, widen, widest
+from ..numerics.errors import UsageError
 from ..results.findings import Finding, mismatch
 
 

@@ -5,11 +5,11 @@ from typing import NamedTuple, Protocol
 
 from ..calls.call import Call
 from ..calls.routine import Routine
-from ..errors import tolerated
 from ..inputs.changes import is_whole
 from ..numerics.arrays import Array, Values, dtype_of, namespace, size_of
 from ..numerics.compare import Limits
 from ..numerics.dtypes import FLOAT16, FLOAT32, MINIFLOATS, is_inexact, limits, unit_roundoff
+from ..numerics.errors import tolerated
 from ..numerics.limits import least_limits, unit_spread
 from ..numerics.rounding import HALF_FROM, Origin, Rounding, Run, sum_drift
 from ..numerics.tolerances import TOLERANCES, Standard, step_error

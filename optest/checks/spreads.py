@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from ..calls.call import Call
-from ..errors import UsageError
 from ..numerics.arrays import Array, Values, dtype_of, finite_or, norm, sample, sample_positions, size_of
 from ..numerics.compare import Limits, allowed_error, errors
 from ..numerics.dtypes import is_inexact, widen
+from ..numerics.errors import UsageError
 from ..numerics.lasting import lasting_limit, resolution
 from ..numerics.limits import AGGREGATE, counted, unit_spread, widened_by, with_room_for_few
 from ..numerics.rounding import Rounding

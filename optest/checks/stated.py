@@ -7,9 +7,9 @@ import numpy as np
 
 from ..calls.call import Call
 from ..calls.routine import Routine
-from ..errors import tolerated
 from ..numerics.arrays import Array, Values, dtype_of
 from ..numerics.dtypes import FLOAT64
+from ..numerics.errors import tolerated
 from ..numerics.tolerances import Standard
 from ..results.findings import Finding
 from .capacity import within_memory

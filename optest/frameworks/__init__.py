@@ -7,10 +7,10 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
-from ..errors import Unsupported, unknown_name
-from ..extensions import load_extensions
 from ..numerics.arrays import namespace
+from ..numerics.errors import Unsupported, unknown_name
 from .base import Array, Device, Framework
+from .extensions import load_extensions
 
 __all__ = [
     "Array",

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import UsageError
 from ..numerics.arrays import Array
+from ..numerics.errors import UsageError
 from ..numerics.rounding import Origin, Run
 from .modes import Modes
 

@@ -6,8 +6,8 @@ from typing import Any
 import cupy
 import numpy as np
 
-from ..errors import Unsupported
 from ..numerics.dtypes import MINIFLOATS
+from ..numerics.errors import Unsupported
 from .array_tracer import trace
 from .base import Allocate, Array, Device, Framework, Tracer
 from .gate import Gate

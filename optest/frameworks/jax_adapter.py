@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxprs_in_params, primitives
 
-from ..errors import Unsupported
+from ..numerics.errors import Unsupported
 from .base import Array, Device, Framework, Tracer
 from .jax_tracer import JaxTracer
 from .modes import Function, Modes

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..errors import Unsupported, UsageError
 from ..numerics.arrays import on_host
 from ..numerics.dtypes import FLOAT4
+from ..numerics.errors import Unsupported, UsageError
 from .base import Allocate, Array, Device, Framework, Tracer
 from .compilers import always_compiled
 from .gate import Gate

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from ..errors import UsageError
+from ..numerics.errors import UsageError
 from .base import Array
 from .compilers import is_compiled
 from .locks import borrowing

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ..errors import UsageError
 from ..numerics.arrays import Values, dtype_of
+from ..numerics.errors import UsageError
 
 
 def every_value(args: Values) -> Values:

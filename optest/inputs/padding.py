@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import UsageError
 from ..frameworks import Array, framework_of
 from ..numerics.arrays import beside, dtype_of, namespace, on_host, words
 from ..numerics.dtypes import is_inexact
+from ..numerics.errors import UsageError
 
 
 class Padded:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import UsageError
 from ..numerics.dtypes import (
     EXPONENT,
     FLOAT16,
@@ -18,6 +17,7 @@ from ..numerics.dtypes import (
     unit_roundoff,
     widen,
 )
+from ..numerics.errors import UsageError
 
 Shape = tuple[int, ...]
 Recipe = Callable[[np.random.Generator, Shape, np.dtype], np.ndarray]

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import UsageError, unknown_name
 from ..numerics.arrays import PERIOD, Array, repeated, with_ending
+from ..numerics.errors import UsageError, unknown_name
 from .recipes import TIED, Domain, draw
 from .tensor import Between, Bound, OneOf, Size, Tensor
 

@@ -9,8 +9,8 @@ import numpy as np
 from hypothesis import assume, strategies as st
 from hypothesis.extra import numpy as extra
 
-from ..errors import UsageError
 from ..numerics.dtypes import DTYPES, as_dtype, convert, is_inexact, limits, widen
+from ..numerics.errors import UsageError
 from .layouts import LAYOUTS, Layout, dense
 from .plan import FEW_SIZES
 from .recipes import FINITE, NONFINITE, RECIPES, TIED

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import UsageError
 from ..numerics.dtypes import as_dtype
+from ..numerics.errors import UsageError
 
 Bound = float | str | Callable[..., float] | None
 

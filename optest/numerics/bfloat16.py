@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..errors import UsageError, unknown_name
 from .dtypes import BFLOAT16, FLOAT32, convert
+from .errors import UsageError, unknown_name
 
 _FORMATS = ("NCHW", "NHWC", "AnyLayout")
 

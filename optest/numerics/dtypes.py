@@ -6,7 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ..errors import unknown_name
+from .errors import unknown_name
 
 FLOAT64, FLOAT32, FLOAT16 = np.dtype("float64"), np.dtype("float32"), np.dtype("float16")
 COMPLEX128, COMPLEX64 = np.dtype("complex128"), np.dtype("complex64")

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import UsageError, unknown_name
 from .dtypes import BFLOAT16, FLOAT32, is_inexact, limits, unit_roundoff
+from .errors import UsageError, unknown_name
 
 
 class Bounds(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import pytest
 
-from ..settings import Settings
+from ..results.settings import Settings
 
 REPORT_SUFFIXES = (".json", ".html")
 SANITIZERS = ("memcheck", "racecheck", "initcheck", "synccheck")
@@ -96,9 +96,9 @@ def read_options(config: pytest.Config) -> Options:
 
 def name_error(options: Options) -> str | None:
     """What is wrong with the names in `options`. Call it after collection, which may register places."""
-    from ..errors import UsageError, unknown_name
-    from ..extensions import load_extensions
+    from ..frameworks.extensions import load_extensions
     from ..numerics.dtypes import DTYPES
+    from ..numerics.errors import UsageError, unknown_name
     from ..registry.places import LIBRARIES, PLACES
 
     if {*(options.places or ()), *options.require} - PLACES.keys():

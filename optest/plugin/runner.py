@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 
 from ..results import records
-from ..settings import settings
+from ..results.settings import settings
 from . import cuda, failures, markers
 from .gpu_faults import FaultGuard
 from .options import Options, name_error
@@ -56,8 +56,8 @@ class Runner:
         if self.in_use:
             return
         imports_it = b"optest" in source and re.search(_IMPORTS_OPTEST, source)
-        # Every part of the harness imports optest.errors, and this plugin does not.
-        if self.options.given or "optest.errors" in sys.modules or imports_it:
+        # Every part of the harness imports its errors, and this plugin does not.
+        if self.options.given or "optest.numerics.errors" in sys.modules or imports_it:
             self.in_use = True
             self.config.pluginmanager.register(self.guard, "optest-fault-guard")
             if self.gpu_turn is not None:

@@ -7,9 +7,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from ..errors import Unsupported
-from ..extensions import load_extensions
 from ..frameworks import get_framework
+from ..frameworks.extensions import load_extensions
+from ..numerics.errors import Unsupported
 from ..registry.operators import operators
 from ..registry.places import LIBRARIES, PLACES, PlaceKind
 from ..report.catalogue import checks_of

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..calls.contract import Contract
-from ..errors import Unsupported, UsageError, unknown_name
-from ..extensions import load_extensions
+from ..frameworks.extensions import load_extensions
 from ..numerics.dtypes import as_dtype
+from ..numerics.errors import Unsupported, UsageError, unknown_name
 from .places import LIBRARIES, Place, Version, as_place, place_kind, require_place, selected_place, selectors
 
 Function = Callable[..., Any]

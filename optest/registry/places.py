@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from ..errors import Unsupported, UsageError, unknown_name
-from ..extensions import load_extensions
 from ..frameworks import get_framework
+from ..frameworks.extensions import load_extensions
+from ..numerics.errors import Unsupported, UsageError, unknown_name
 
 Version = tuple[int, ...]
 

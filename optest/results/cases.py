@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import UsageError
 from ..inputs.padding import Padded
 from ..numerics.dtypes import as_dtype, widen
+from ..numerics.errors import UsageError
 
 FORMAT, VERSION = "optest-case", 2
 MAX_BYTES = 2**32

@@ -8,11 +8,11 @@ from unittest import SkipTest
 
 import numpy as np
 
-from ..errors import UsageError, is_out_of_memory
 from ..numerics.arrays import Array, dtype_of, sample, size_of, ulp
 from ..numerics.bits import crude_rounding
 from ..numerics.compare import Comparison, Limits, find_worst
 from ..numerics.dtypes import is_inexact, widen
+from ..numerics.errors import UsageError, is_out_of_memory
 from ..numerics.tolerances import Standard
 from .patterns import describe_pattern, error_map
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from ..numerics.arrays import Values, dtype_of, sample, size_of
 from ..numerics.dtypes import widen
-from ..settings import Settings, settings
 from .findings import Finding
+from .settings import Settings, settings
 
 
 class KernelError(AssertionError):

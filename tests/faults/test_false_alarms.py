@@ -83,11 +83,16 @@ def test_a_float32_loss_of_half_terms_is_told_to_declare_the_inputs_precision():
         call(declare(lambda x: loss(x.astype(BFLOAT16)), reference, {"x": Tensor(9, 4)}, **members))
 
 
-@pytest.mark.xfail(raises=KernelError, strict=True, reason="Differences cannot resolve so short a period.")
 def test_teeth_that_are_finer_than_the_usual_steps():
     def backward(grad, x, y):
-        return grad + 0, None
+        return grad + 0, -grad * np.floor(x / y)
 
     x, y = sample(5, 8), 1e-6 * sample(8, 5).T.copy()
     x[0], x[4, 3], y[4, 3] = y[0] / 2, -0.39, -4.2e-12
     check_grad(lambda x, y: x % y, (x, y), backward=backward, reference=np.mod, wrt="x", seed=40)
+    for seed in range(30):
+        check_grad(lambda x, y: x % y, (x, y), backward=backward, reference=np.mod, wrt="y", seed=seed)
+    steeper = np.ones_like(x)
+    steeper[4, 3] = 1.5
+    with pytest.raises(KernelError):
+        check_grad(lambda x, y: x % y, (x, y), backward=lambda g, x, y: (g * steeper, None), wrt="x", seed=40)

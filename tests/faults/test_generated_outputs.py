@@ -7,7 +7,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 import optest
-from optest.settings import settings
+from optest.results.settings import settings
 
 from .planted import both_twins, run_declared, verdict
 

@@ -11,7 +11,7 @@ import pytest
 
 import optest
 from optest.frameworks import gate
-from optest.settings import settings
+from optest.results.settings import settings
 
 from .corpus import require_device
 from .planted import both_twins, run_declared, sample, verdict

@@ -385,7 +385,8 @@ class TestToy(optest.OpTest):
     inputs, attrs = {"x": optest.Tensor("n")}, {"k": optest.Between(0, 10**6)}
     op = lambda x, k: seen.update(repr((x.shape, k)).encode()) or x.copy()
     reference = lambda x, k: x
-optest.settings.settings.fuzz = 100
+from optest.results.settings import settings
+settings.fuzz = 100
 getattr(TestToy(name := "test_fuzz[cpu-float32]"), name)()
 print(seen.hexdigest())
 """

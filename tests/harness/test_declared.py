@@ -149,7 +149,7 @@ def test_damaged_and_foreign_files_get_a_clear_error(tmp_path):
 @pytest.mark.parametrize("faulty", [False, True])
 def test_huge_case_is_judged_by_its_period(faulty, monkeypatch):
     monkeypatch.setattr("optest.checks.huge.ELEMENTS", 2**20)
-    monkeypatch.setattr("optest.settings.settings.huge", True)
+    monkeypatch.setattr("optest.results.settings.settings.huge", True)
 
     def op(x, w):
         result = x * w

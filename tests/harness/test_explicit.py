@@ -6,7 +6,7 @@ import pytest
 
 import optest
 from optest import KernelError, OpTest, Unsupported, UsageError, convert_float_to_uint16
-from optest.settings import settings
+from optest.results.settings import settings
 
 from .toys import FLOATS, explicit, in_wide, normal, register, softmax, softmax_backward
 

@@ -10,7 +10,7 @@ import pytest
 import optest
 from optest import KernelError, Place, UsageError, paddle
 from optest.paddle import CPUPlace, CUDAPlace, OneDNNPlace, OpTest, OpTestTool, Scope, create_op
-from optest.settings import settings
+from optest.results.settings import settings
 
 from .toys import explicit, normal, register
 

@@ -14,7 +14,7 @@ import optest
 from optest import Contract, KernelError, UsageError, watch
 from optest.api.watching.gate import MOST_SETTINGS
 from optest.results.records import record_listeners
-from optest.settings import settings
+from optest.results.settings import settings
 
 torch = pytest.importorskip("torch")
 nn = torch.nn

@@ -18,7 +18,7 @@ socketserver.startserver(listener)
 TESTS = """
     import os, zlib
     import optest, pytest
-    from optest.settings import settings
+    from optest.results.settings import settings
     from kit import check
 
     optest.register_place("npu", framework="numpy", devices=lambda: [os.environ.get("CARD", "Local")])

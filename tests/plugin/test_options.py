@@ -6,13 +6,13 @@ from dataclasses import asdict
 import pytest
 
 from optest.plugin.options import Options, name_error
-from optest.settings import settings
+from optest.results.settings import settings
 
 from .suite import Suite
 
 SHOW_SETTINGS = """
     import dataclasses, json, pathlib
-    from optest.settings import settings
+    from optest.results.settings import settings
     from kit import check
 
     def test_show():

@@ -29,7 +29,7 @@ CUPY = """
 TESTS = """
     import os, threading
     import cupy
-    from optest.settings import settings
+    from optest.results.settings import settings
     from gpu import launch
     from tool import report
 

@@ -16,11 +16,11 @@ from ...calls.modules import ModuleFunction
 from ...calls.routine import Routine
 from ...calls.signatures import Function, name_of
 from ...calls.trees import flatten, whole_name
-from ...errors import UsageError
 from ...frameworks import Array, Device, Framework
 from ...frameworks.torch_modules import module_of
 from ...numerics.arrays import dtype_of
 from ...numerics.dtypes import FLOAT32, FLOAT64, as_dtype, is_inexact, with_precision
+from ...numerics.errors import UsageError
 from ...registry.operators import ArraySpec
 from ...results.records import Record
 from ..arguments import Arguments

@@ -10,10 +10,10 @@ from ...calls.call import Call, Results
 from ...calls.contract import Contract
 from ...calls.forward import Forward
 from ...calls.routine import Routine
-from ...errors import Unsupported
 from ...frameworks import Array, Device, get_framework
 from ...numerics.arrays import Values, dtype_of, on_host
 from ...numerics.dtypes import FLOAT32, FLOAT64, as_dtype, is_inexact, with_precision
+from ...numerics.errors import Unsupported
 from ...registry.operators import ArraySpec, Kernel, Operator
 from ...registry.places import Place, place_kind
 from ...results.records import Record

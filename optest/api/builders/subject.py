@@ -12,11 +12,11 @@ from ...calls.modules import ModuleFunction, differ, pairing, state_of
 from ...calls.routine import Routine
 from ...calls.signatures import Function, parameters_of
 from ...calls.trees import map_leaves, whole_name
-from ...errors import UsageError
 from ...frameworks import get_framework, nearest_device
 from ...frameworks.torch_modules import is_saved, module_of
 from ...numerics.arrays import dtype_of
 from ...numerics.dtypes import FLOAT64, MINIFLOATS
+from ...numerics.errors import UsageError
 from ...numerics.tolerances import Tolerance, coarsest
 from ...results.records import Record
 from ..arguments import Arguments

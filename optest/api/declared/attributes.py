@@ -7,7 +7,7 @@ from types import CodeType
 from typing import Any
 
 from ...calls.contract import Contract
-from ...errors import UsageError
+from ...numerics.errors import UsageError
 
 FUNCTIONS = ("op", "backward", "double_backward", "reference", "prepare", "canonical", "draws", "chances")
 DEFAULTS: dict[str, Any] = {

@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ...calls.call import Call
-from ...errors import UsageError
 from ...inputs.plan import resampled
 from ...inputs.space import Draft, Space
 from ...inputs.tensor import OneOf
+from ...numerics.errors import UsageError
 from ...results.findings import Finding
 from ...results.records import Record
 

@@ -13,13 +13,13 @@ import numpy as np
 from ...calls.contract import Contract
 from ...calls.signatures import name_of, parameters_of
 from ...calls.trees import flatten, named_leaves
-from ...errors import UsageError, tolerated, unknown_name
 from ...frameworks import framework_of, get_framework, places_of
 from ...frameworks.torch_modules import is_module_class, module_of
 from ...inputs.plan import planned
 from ...inputs.space import Space
 from ...inputs.tensor import OneOf, Tensor
 from ...numerics.dtypes import FLOAT32, MINIFLOATS, as_dtype, is_inexact
+from ...numerics.errors import UsageError, tolerated, unknown_name
 from ...registry.operators import get_operator
 from ...registry.places import Place, as_place
 from .attributes import DEFAULTS, member, require_meaningful

@@ -13,7 +13,7 @@ from ...inputs.recipes import FINITE
 from ...inputs.space import Draft
 from ...inputs.strategies import drafts
 from ...results.records import show_progress
-from ...settings import Settings, settings
+from ...results.settings import Settings, settings
 from ..boundary import Outcome
 from .runner import Runner
 

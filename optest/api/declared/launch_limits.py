@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ...calls.routine import Routine
-from ...errors import tolerated
 from ...inputs.space import Draft
 from ...numerics.arrays import Values
+from ...numerics.errors import tolerated
 from ...numerics.rounding import Origin, Rounding, Run
 from ...results.records import Record
 from .making import Maker

@@ -10,12 +10,12 @@ from ...calls.call import Call, Change
 from ...calls.modules import state_of
 from ...calls.signatures import parameters_of
 from ...calls.trees import flatten, map_leaves, named_leaves, rebuild, whole_name
-from ...errors import UsageError
 from ...frameworks import Device, framework_of, get_framework, nearest_device
 from ...frameworks.torch_modules import is_module_class, module_of
 from ...frameworks.transfers import kept_for
 from ...inputs.space import Draft, Fill
 from ...numerics.arrays import Values, dtype_of, on_host, repeated
+from ...numerics.errors import UsageError
 from ...numerics.tolerances import Tolerance
 from ...registry.operators import get_operator
 from ...registry.places import Place

@@ -8,7 +8,6 @@ import numpy as np
 
 from ...calls.modules import pairing, state_of
 from ...calls.signatures import parameters_of
-from ...errors import UsageError
 from ...frameworks import Array, Device
 from ...frameworks.seeding import seeded
 from ...frameworks.torch_modules import is_module_class, is_saved, module_of
@@ -16,6 +15,7 @@ from ...frameworks.transfers import settled
 from ...inputs.space import Fill, filled
 from ...numerics.arrays import cast, dtype_of
 from ...numerics.dtypes import convert, is_inexact, with_precision
+from ...numerics.errors import UsageError
 from ..arguments import gather
 
 

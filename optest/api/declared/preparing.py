@@ -8,7 +8,6 @@ import numpy as np
 
 from ...calls.signatures import Function, parameters_of
 from ...calls.trees import map_leaves, named_leaves, rebuild
-from ...errors import UsageError, unknown_name
 from ...frameworks import Device, Framework, framework_of
 from ...frameworks.seeding import seeded
 from ...frameworks.transfers import handed_to, settled
@@ -16,6 +15,7 @@ from ...inputs.padding import Padded
 from ...inputs.tensor import Tensor
 from ...numerics.arrays import cast, dtype_of
 from ...numerics.dtypes import MINIFLOATS, is_inexact, widest, with_precision
+from ...numerics.errors import UsageError, unknown_name
 from ...results.findings import outside_domain
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from ...calls.trees import named_leaves
-from ...errors import Unsupported, UsageError, unknown_name
 from ...inputs.padding import Padded
 from ...numerics.dtypes import as_dtype
+from ...numerics.errors import Unsupported, UsageError, unknown_name
 from ...registry.places import Place, as_place
 from ...results.cases import Case, load_case
 from ...results.records import Record

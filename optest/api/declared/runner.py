@@ -15,7 +15,6 @@ from ...checks.gradient import check_gradients, gradients_to_check
 from ...checks.hazards.baseline import device_works
 from ...checks.huge import check_huge
 from ...checks.output import check_outputs
-from ...errors import Unsupported, UsageError
 from ...frameworks import get_framework, require_device
 from ...frameworks.compilers import configured, is_compiled, last_tuned, triton_launches
 from ...inputs.exhaustive import every_value
@@ -23,12 +22,13 @@ from ...inputs.plan import named_case, planned
 from ...inputs.recipes import EmptyDomain
 from ...inputs.space import Draft
 from ...numerics.arrays import dtype_of
+from ...numerics.errors import Unsupported, UsageError
 from ...registry.operators import get_operator
 from ...registry.places import Place, require_place
 from ...results.cases import Case
 from ...results.findings import Unfair
 from ...results.records import Record, show_progress
-from ...settings import settings
+from ...results.settings import settings
 from ..arguments import Arguments
 from ..boundary import Outcome, outcome_of
 from .attributes import DEFAULTS

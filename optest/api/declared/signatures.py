@@ -13,10 +13,10 @@ import numpy as np
 
 from ...calls.call import Call
 from ...calls.trees import whole_name
-from ...errors import UsageError
 from ...inputs.layouts import Layout
 from ...inputs.space import Space
 from ...inputs.tensor import OneOf, Tensor
+from ...numerics.errors import UsageError
 from .attributes import member
 
 

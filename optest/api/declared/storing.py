@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from ...calls.trees import flatten, named_leaves, rebuild
-from ...errors import UsageError, tolerated
 from ...frameworks import framework_of
 from ...inputs.padding import Padded
 from ...inputs.space import Draft
 from ...inputs.tensor import OneOf, Tensor
 from ...numerics.arrays import on_host
+from ...numerics.errors import UsageError, tolerated
 from ...registry.places import Place
 from ...results.cases import Case, Choice, is_storable
-from ...settings import settings
+from ...results.settings import settings
 from .declaration import Declaration
 
 _OWN = -1

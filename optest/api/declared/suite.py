@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import Unsupported, UsageError
+from ...numerics.errors import Unsupported, UsageError
 from ...registry.places import Place
-from ...settings import settings
+from ...results.settings import settings
 from ..boundary import Outcome, conclude, entry_point
 from .declaration import Declaration, is_declared, looks_declared
 from .runner import Runner

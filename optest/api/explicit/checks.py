@@ -16,9 +16,9 @@ from ...checks.judge import Rerun
 from ...checks.output import check_outputs
 from ...checks.shapes import inferred_finding
 from ...checks.stated import check_stated
-from ...errors import UsageError
 from ...numerics.arrays import Values, dtype_of, on_host
 from ...numerics.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, convert, is_inexact, widest
+from ...numerics.errors import UsageError
 from ...registry.operators import ArraySpec
 from ...results.findings import Finding
 from .slots import as_array, stored_dtype

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 
-from ...settings import Settings, settings
+from ...results.settings import Settings, settings
 
 # Paddle starts from these, and some of its tests count on the draws: that no integer divisor is 0, for one.
 _PADDLE_NUMPY_SEED, _PADDLE_PYTHON_SEED = 123, 124

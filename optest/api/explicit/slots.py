@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ...calls.signatures import Inputs
-from ...errors import UsageError, unknown_name
 from ...numerics.dtypes import BFLOAT16, MINIFLOATS, as_dtype, convert, is_inexact
+from ...numerics.errors import UsageError, unknown_name
 from ...registry.operators import Operator, Slot
 from ..arguments import Arguments
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from ...calls.call import Call
-from ...errors import UsageError
-from ...extensions import load_extensions
+from ...frameworks.extensions import load_extensions
 from ...numerics.arrays import Values, dtype_of, ulp
 from ...numerics.dtypes import BFLOAT16, FLOAT16, as_dtype, convert, is_inexact, widen
+from ...numerics.errors import UsageError
 from ...registry.operators import Operator, get_operator
 from ...registry.places import selectors
 from ..arguments import Arguments

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar
 
-from ...errors import UsageError
+from ...numerics.errors import UsageError
 from ...registry.places import Place
 
 Class = TypeVar("Class", bound=type)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...calls.signatures import name_of
-from ...errors import UsageError
 from ...frameworks.torch_modules import module_of, runs_compiled, submodules_by_name
+from ...numerics.errors import UsageError
 from ...results.findings import Finding, one_line
 from ...results.records import Record
 from ..boundary import Outcome, outcome_of

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ...calls.contract import Contract
-from ...errors import Unsupported, UsageError
 from ...frameworks.torch_programs import uncompiled
+from ...numerics.errors import Unsupported, UsageError
 from ...results.findings import Finding, one_line
 from ...results.records import Record, show_progress
 from ..real.snapshot import Snapshot, for_layers

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from ...calls.modules import ModuleFunction, pairing, state_of
 from ...calls.trees import flatten, map_leaves, rebuild
-from ...errors import UsageError
 from ...frameworks import framework_of
 from ...frameworks.torch_modules import Slots, submodules_by_name, takes_hooks
 from ...numerics.arrays import dtype_of, widened
 from ...numerics.dtypes import is_inexact
+from ...numerics.errors import UsageError
 
 
 class Pair(NamedTuple):

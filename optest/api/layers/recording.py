@@ -10,12 +10,12 @@ from typing import Any
 from ...calls.call import Call
 from ...calls.trees import flatten, named_leaves, whole_name
 from ...checks.gradient.cotangents import cotangents_for
-from ...errors import tolerated
 from ...frameworks import Array, framework_of
 from ...frameworks.seeding import seeded
 from ...frameworks.torch_programs import after_backward, in_backward, needs_grad, tracks_gradients, uncompiled
 from ...frameworks.transfers import settled
 from ...numerics.arrays import Values, same_bits
+from ...numerics.errors import tolerated
 from ...results.findings import Fault
 from ..real.bound import Bound
 from ..real.snapshot import Snapshot, by_name

@@ -8,11 +8,11 @@ from typing import Any
 
 from ...calls.signatures import Function, Saved, name_of, parameters_of
 from ...calls.trees import flatten, map_leaves, rebuild
-from ...errors import tolerated
 from ...frameworks import Array, framework_of
 from ...frameworks.array_tracer import as_traced
 from ...frameworks.torch_modules import module_of, set_modes
 from ...frameworks.torch_programs import autocast, copied
+from ...numerics.errors import tolerated
 
 _Parameter = inspect.Parameter
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), Saved)

@@ -11,11 +11,11 @@ from ...calls.call import Call
 from ...calls.trees import flatten
 from ...checks.gradient import check_gradients
 from ...checks.output import check_outputs
-from ...errors import tolerated
 from ...frameworks import framework_of
 from ...frameworks.torch_modules import module_of, submodules_by_name, takes_hooks
 from ...numerics.arrays import Array, Values, dtype_of, finite_or, norm, sample
 from ...numerics.dtypes import unit_roundoff, widen
+from ...numerics.errors import tolerated
 from ...numerics.tolerances import Standard
 from ...results.findings import Finding
 from ...results.records import Record

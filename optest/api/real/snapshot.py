@@ -13,12 +13,12 @@ from ...calls.routine import NewArray, NotDifferentiable
 from ...calls.signatures import Function, name_of, positional_names
 from ...calls.trees import flatten, map_leaves
 from ...checks.gradient.cotangents import cotangents_for
-from ...errors import Unsupported, tolerated
 from ...frameworks import Array, framework_of
 from ...frameworks.torch_programs import autocast, autocast_dtype
 from ...frameworks.transfers import settled
 from ...numerics.arrays import Values, cast, dtype_of, namespace, on_host, same_bits, working_dtype
 from ...numerics.dtypes import is_inexact
+from ...numerics.errors import Unsupported, tolerated
 from ...numerics.tolerances import step_error
 from ...results.findings import Finding
 from ...results.messages import describe_inputs, inputs_at

@@ -14,15 +14,15 @@ from ...calls.contract import Contract
 from ...calls.modules import state_of
 from ...calls.signatures import Function, name_of
 from ...calls.trees import map_leaves, named_leaves, rebuild
-from ...errors import UsageError, unknown_name
 from ...frameworks import Device, framework_of, get_framework, nearest_device
 from ...frameworks.torch_modules import module_of, submodules_by_name
 from ...frameworks.transfers import handed_to, settled
 from ...inputs.layouts import Layout
 from ...numerics.arrays import on_host
+from ...numerics.errors import UsageError, unknown_name
 from ...results.cases import Case, is_storable, load_case
 from ...results.records import Record
-from ...settings import settings
+from ...results.settings import settings
 from ..arguments import gather
 from ..boundary import Outcome, conclude, entry_point
 from ..reading import Read

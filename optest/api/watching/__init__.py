@@ -8,8 +8,8 @@ from typing import Any, Literal, TypeVar, cast
 
 from ...calls.contract import Contract
 from ...calls.signatures import Function
-from ...errors import UsageError, unknown_name
 from ...frameworks.torch_modules import module_of, with_forward
+from ...numerics.errors import UsageError, unknown_name
 from ..boundary import entry_point
 from ..builders import Functions
 from ..real.storing import DISK_BYTES

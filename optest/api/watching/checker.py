@@ -12,7 +12,6 @@ from typing import Any
 
 from ...calls.signatures import Function
 from ...calls.trees import flatten, rebuild
-from ...errors import Unsupported
 from ...frameworks import Array, framework_of
 from ...frameworks.captures import capture_probe
 from ...frameworks.compilers import is_compiled
@@ -26,6 +25,7 @@ from ...frameworks.torch_programs import (
     outside_checkpoints,
     tracks_gradients,
 )
+from ...numerics.errors import Unsupported
 from ...results.messages import KernelError
 from ..boundary import Outcome, conclude, seed_for
 from ..builders import Functions

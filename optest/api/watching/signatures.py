@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ...calls.trees import flatten, whole_name
-from ...errors import UsageError
 from ...numerics.arrays import dtype_of
+from ...numerics.errors import UsageError
 from ...results.cases import is_storable
 from ..real.snapshot import Snapshot
 

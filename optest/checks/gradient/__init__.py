@@ -7,9 +7,9 @@ import numpy as np
 
 from ...calls.call import Call
 from ...calls.trees import whole_name
-from ...errors import Unsupported, UsageError
 from ...numerics.arrays import Values, dtype_of
 from ...numerics.dtypes import MINIFLOATS
+from ...numerics.errors import Unsupported, UsageError
 from ...results.findings import Fault, Finding
 from ..capacity import within_memory
 from ..hazards import run_trials

@@ -7,7 +7,6 @@ import numpy as np
 from ...calls.call import Call
 from ...calls.routine import NewArray
 from ...calls.stage import Stage
-from ...errors import Unsupported, UsageError
 from ...numerics.arrays import (
     PERIOD,
     Array,
@@ -24,6 +23,7 @@ from ...numerics.arrays import (
     working_dtype,
 )
 from ...numerics.dtypes import MINIFLOATS, convert, is_inexact, limits, widen
+from ...numerics.errors import Unsupported, UsageError
 from ...results.findings import Fault, Finding, Unfair, outside_domain, raised
 
 

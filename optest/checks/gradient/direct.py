@@ -7,7 +7,6 @@ from itertools import count
 import numpy as np
 
 from ...calls.call import Call
-from ...errors import tolerated
 from ...numerics.arrays import (
     Array,
     Values,
@@ -23,6 +22,7 @@ from ...numerics.arrays import (
 from ...numerics.compare import Limits, unexplained
 from ...numerics.differences import hair_away
 from ...numerics.dtypes import FLOAT32, FLOAT64, widen
+from ...numerics.errors import tolerated
 from ...numerics.limits import WORST, unit_spread
 from ...results.findings import Finding
 from ..judge import Judge, Verdicts

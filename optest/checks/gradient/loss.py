@@ -8,7 +8,6 @@ import numpy as np
 
 from ...calls.call import Call
 from ...calls.routine import Routine
-from ...errors import UsageError, tolerated
 from ...frameworks.transfers import handed_to, settled
 from ...numerics.arrays import (
     Array,
@@ -26,6 +25,7 @@ from ...numerics.arrays import (
 )
 from ...numerics.differences import Ray, best_ray
 from ...numerics.dtypes import FLOAT32, FLOAT64, unit_roundoff
+from ...numerics.errors import UsageError, tolerated
 from ...numerics.structure import split
 from ..spreads import random_function
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from ...calls.call import Call
-from ...errors import tolerated
 from ...numerics.arrays import (
     Array,
     Values,
@@ -23,6 +22,7 @@ from ...numerics.arrays import (
     widened,
 )
 from ...numerics.differences import Ray, exact_displacement, inward, slopes_between, step_sizes, uniform
+from ...numerics.errors import tolerated
 from ...numerics.rounding import Rounding, Run
 from ...numerics.structure import Structure, find_structure, whole
 from ...results.records import show_progress

@@ -7,11 +7,11 @@ from itertools import count
 
 import numpy as np
 
-from ...errors import tolerated
 from ...numerics.arrays import Array, Values, beside, dtype_of, finite_or, namespace, on_host, sample, size_of
 from ...numerics.compare import Comparison, Limits, compare, errors, unexplained
 from ...numerics.differences import inward, step_sizes
 from ...numerics.dtypes import MINIFLOATS
+from ...numerics.errors import tolerated
 from ...numerics.limits import table_limits, unit_spread, widened_by
 from ...numerics.tolerances import Standard, Tolerance, step_error
 from ...results.findings import Finding, value_finding
@@ -37,6 +37,10 @@ _LEAST_KINK = 1 / 16
 """In spreads."""
 _GROWING = 1 + 2.0**-13
 """Far more than curvature does to a slope, at the usual step."""
+_INSIDE_A_TOOTH, _MATCH = (2.0**-5, 2.0**-9, 2.0**-15, 2.0**-21), 2.0**-7
+"""Shares of the change seen that a step inside one tooth may climb, and how well its slope must agree."""
+_SHORTEST = 2.0**-42
+"""The least step, beside a typical element, that float64 still takes to three digits."""
 _CLEAR_OF_NOISE = 16
 """Times its uncertainty, from which a measurement counts as being there at all."""
 _SHORTER, _OFF_TIES = (61, 2903), 16
@@ -96,6 +100,8 @@ class _MeasuredJudge(Judge):
             bounds = _at_jumps(
                 actual, bounds, self.expected[k], probes.measure(probes.loss, plan, 1 / factor)
             )
+        if (wrong := unexplained(actual, bounds)).any():
+            bounds = self._on_fine_teeth(k, actual, bounds, wrong)
         if not _has_ties(probes.x):
             return bounds
         wider = across_kinks(actual, bounds, nearby, HURRIED if self.spreads.is_large else _PATIENCE)[0]
@@ -110,6 +116,20 @@ class _MeasuredJudge(Judge):
         return wider.excusing(
             unexplained(actual, wider) & namespace(actual).isfinite(actual) & (wider.low < wider.high)
         )
+
+    def _on_fine_teeth(self, k: int, actual: Array, bounds: Limits, wrong: Array) -> Limits:
+        """A step across a sawtooth sees its height, not its slope. The kernel's slope suggests a step."""
+        (probes, plan), heights = self.truth.plans[k], self.expected[k].terms
+        unseen = wrong & (heights > 0) & (heights < abs(actual) * _MATCH)
+        if not unseen.any():
+            return bounds
+        tooth = float((heights[unseen] / abs(actual[unseen])).min())
+        shortest = _SHORTEST * probes.ray.typical / probes.ray.step
+        for scale in (*(share * tooth for share in _INSIDE_A_TOOTH), shortest):
+            slopes = probes.measure(probes.loss, plan, scale, values_only=True).values
+            # Noise does not match the kernel so well by chance.
+            bounds = bounds.excusing(unseen & (abs(slopes - actual) < abs(slopes) * _MATCH))
+        return bounds
 
     def _with_fixed_maxima(self, k: int) -> Limits:
         bounds, args = self.limits[k], self.call.args

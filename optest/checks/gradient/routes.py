@@ -9,10 +9,10 @@ import numpy as np
 
 from ...calls.call import Call
 from ...calls.routine import Routine
-from ...errors import Unsupported, tolerated
 from ...numerics.arrays import Values, namespace, sample, size_of, widened
 from ...numerics.compare import compare
 from ...numerics.dtypes import FLOAT64
+from ...numerics.errors import Unsupported, tolerated
 from ...numerics.limits import WORST, table_limits
 from ...results.findings import Fault, Finding, Unfair, mismatch, outside_domain
 from ..changes import changed_inputs

@@ -6,7 +6,6 @@ from functools import cached_property
 import numpy as np
 
 from ...calls.routine import Routine
-from ...errors import tolerated
 from ...numerics.arrays import (
     Array,
     Values,
@@ -22,6 +21,7 @@ from ...numerics.arrays import (
 )
 from ...numerics.differences import hair_away
 from ...numerics.dtypes import FLOAT32, FLOAT64
+from ...numerics.errors import tolerated
 from ...numerics.rounding import Rounding
 from ..simulation import Expected, Simulator
 from .loss import Loss, Survey

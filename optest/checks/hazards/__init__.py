@@ -7,7 +7,7 @@ import numpy as np
 
 from ...calls.call import Call
 from ...calls.stage import Stage
-from ...errors import UsageError
+from ...numerics.errors import UsageError
 from ...results.findings import Fault, Finding, raised
 from ..judge import Verdicts
 from ..precision import with_precision_advice

@@ -9,9 +9,9 @@ import numpy as np
 from ...calls.routine import NewArray
 from ...calls.stage import Stage
 from ...calls.trees import whole_name
-from ...errors import UsageError
 from ...frameworks import Array
 from ...numerics.arrays import dtype_of
+from ...numerics.errors import UsageError
 from ...results.findings import Finding
 from .baseline import Baseline, Hazard, Trial
 

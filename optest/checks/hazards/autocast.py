@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ...calls.routine import NewArray
-from ...errors import UsageError
 from ...frameworks import Array
 from ...numerics.arrays import cast, dtype_of
 from ...numerics.dtypes import FLOAT32
+from ...numerics.errors import UsageError
 from ...results.findings import Finding
 from ..redraws import plain_faults
 from .baseline import Baseline, Hazard, Trial, identical

@@ -12,10 +12,10 @@ from ...calls.call import Call
 from ...calls.memory import NAN_GUARD
 from ...calls.routine import Flat, Routine
 from ...calls.stage import Stage
-from ...errors import UsageError, is_out_of_memory, tolerated
 from ...inputs.changes import redrawn
 from ...inputs.layouts import Layout
 from ...numerics.arrays import Values, same_bits
+from ...numerics.errors import UsageError, is_out_of_memory, tolerated
 from ...results.findings import Fault, Finding, one_line, raised
 from ..changes import changed_inputs
 from ..judge import Verdicts

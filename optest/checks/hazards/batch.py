@@ -8,9 +8,9 @@ from ...calls.call import Constraints
 from ...calls.routine import NewArray
 from ...calls.stage import Stage
 from ...calls.trees import whole_name
-from ...errors import UsageError
 from ...frameworks import Array
 from ...numerics.arrays import same_bits
+from ...numerics.errors import UsageError
 from ...results.findings import Finding
 from .baseline import Baseline, Hazard, Trial
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ...calls.stage import Stage
 from ...results.findings import Finding
-from ...settings import settings
+from ...results.settings import settings
 from .baseline import Baseline, Hazard, Trial
 from .stream import SYNCHRONISES
 

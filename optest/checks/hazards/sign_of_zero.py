@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...calls.call import Call
-from ...errors import tolerated
 from ...numerics.arrays import (
     Array,
     Values,
@@ -20,6 +19,7 @@ from ...numerics.arrays import (
     working_dtype,
 )
 from ...numerics.dtypes import holds, is_inexact
+from ...numerics.errors import tolerated
 from ...numerics.rounding import Origin, Rounding, Run
 from ...results.findings import Finding
 from .baseline import Baseline, Hazard, Trial
