@@ -10,6 +10,7 @@ from typing import NamedTuple, ParamSpec, TypeVar
 from unittest import SkipTest
 
 from ..calls.call import Call
+from ..calls.signatures import Function, name_of
 from ..numerics.errors import Unsupported, UsageError, unknown_name
 from ..results.findings import Finding
 from ..results.messages import KernelError, describe_inputs, failure_message, inputs_at, rerun_command
@@ -34,6 +35,12 @@ def outcome_of(call: Call, findings: Sequence[Finding], seed: int) -> Outcome:
         return Outcome([])
     inputs = f"{describe_inputs(call.names, call.args, call.attrs)}, seed {seed}"
     return Outcome(findings, {"inputs": inputs, "where": inputs_at(findings[0], call.names, call.args)})
+
+
+def operator_name(op: Function) -> str:
+    """For a record. The `apply` of every `torch.autograd.Function` has one name, so its class's is taken."""
+    name, owner = name_of(op), getattr(op, "__self__", None)
+    return owner.__name__ if name == "apply" and isinstance(owner, type) else name
 
 
 def seed_for(test: str) -> int:

@@ -212,10 +212,20 @@ def assert_close(
             raise UsageError(
                 f"assert_close takes arrays, but {keyword} is a {type(whole).__name__}: write np.array(...)."
             )
+        for leaf in () if scalar else leaves:
+            _require_values(keyword, leaf)
     found, wanted = ([x if framework_of(x) else np.asarray(x) for x in side] for side in (found, wanted))
     place = owner_of(found[0]).device_of(found[0]).place
     record = Record("assert_close", "close", place, as_dtype(found[0].dtype).name)
     return conclude(record, lambda: Outcome(close_findings(found, wanted, tolerance, record)))
+
+
+def _require_values(keyword: str, array: Any) -> None:
+    owner = owner_of(array)
+    if what := owner.peculiarity(array):
+        raise UsageError(f"assert_close takes plain arrays, but {keyword} is {what}: compare its parts.")
+    if owner.device_of(array).place == "meta":
+        raise UsageError(f"assert_close compares values, but {keyword} is a meta tensor, which has none.")
 
 
 def _outcome(subject: Functions, bind: Bind, record: Record, layers: bool) -> Outcome:

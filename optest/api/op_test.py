@@ -19,6 +19,7 @@ from ..results.records import Record, publish
 from ..results.settings import settings
 from .boundary import conclude, entry_point, outcome_of, seed_for
 from .builders import Registered
+from .declared import declares_late
 from .explicit.checks import Names, as_listed, custom_findings, gradient_findings, output_findings
 from .explicit.seeding import seeded, seeded_test
 from .explicit.slots import holds_dtype, stored_dtype
@@ -80,7 +81,7 @@ class OpTest(unittest.TestCase):
                     set_up.__func__(own)
 
             cls.setUpClass = classmethod(seeded_set_up)  # type: ignore[method-assign,assignment]
-        if cls.inputs is not None or any(hasattr(cls, name) for name in ("op", "reference")):
+        if cls.inputs is not None or hasattr(cls, "op") or hasattr(cls, "reference") or declares_late(cls):
             from .declared.suite import add_tests
 
             add_tests(cls)

@@ -1,8 +1,9 @@
-"""What the plugin takes from the exception that failed a test: the user's line, and the cause."""
+"""What the plugin takes from the exception that failed a test: the user's line, its cause and traceback."""
 
 import os
 import sysconfig
 import traceback
+from itertools import dropwhile
 from pathlib import Path
 
 import pytest
@@ -35,11 +36,26 @@ def cause_of(error: BaseException) -> str | None:
     return f"{first.subject}, {first.kind}, {first.hazard}{detail}"
 
 
-def _users_line(item: pytest.Item, raised: pytest.ExceptionInfo[BaseException]) -> tuple[str, int]:
-    """The innermost line of the user's own code, or else where the test is declared."""
+def traceback_of(error: BaseException) -> str | None:
+    """That of an exception in a kernel or a reference, from the user's first frame on."""
+    behind = error.__cause__ if type(error).__module__.partition(".")[0] == "optest" else error
+    if behind is None:
+        return None
+    libraries = _libraries()
+    frames = traceback.extract_tb(behind.__traceback__)
+    own = list(dropwhile(lambda frame: frame.filename.startswith((*libraries, "<")), frames))
+    return "".join([*traceback.format_list(own or frames), *traceback.format_exception_only(behind)]).rstrip()
+
+
+def _libraries() -> tuple[str, ...]:
     installed = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib", "scripts")]
     packages = [Path(__file__).parents[1], Path(pytest.__file__).parents[1]]
-    libraries = tuple(f"{folder}{os.sep}" for folder in [*installed, *packages])
+    return tuple(f"{folder}{os.sep}" for folder in [*installed, *packages])
+
+
+def _users_line(item: pytest.Item, raised: pytest.ExceptionInfo[BaseException]) -> tuple[str, int]:
+    """The innermost line of the user's own code, or else where the test is declared."""
+    libraries = _libraries()
     for frame, line in reversed(list(traceback.walk_tb(raised.tb))):
         path = frame.f_code.co_filename
         if path == str(item.path) or (os.path.isfile(path) and not path.startswith(libraries)):

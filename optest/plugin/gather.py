@@ -38,7 +38,7 @@ def _outcome(test_id: str, worker: str | None, reports: Sequence[Any]) -> Outcom
             test.checks += [Check(**fields) for fields in attached["checks"]]
             subject = subject or attached["subject"]
             if test.status != "failed":
-                test.cause = attached["cause"]
+                test.cause, test.traceback = attached["cause"], attached["traceback"]
         # Subtests report before their test, so the last word is the test's own, unless one failed.
         if test.status != "failed" and (report.when == "call" or not report.passed):
             test.status, test.message = _status(report), _message(report)

@@ -117,17 +117,25 @@ class Runner:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        cause = None
+        cause = traceback = None
         if call.excinfo and report.failed and (self.checks or markers.is_op_test(getattr(item, "cls", None))):
             failures.point_at_user(report, item, call.excinfo)
-            cause = failures.cause_of(call.excinfo.value)
+            cause, traceback = (
+                failures.cause_of(call.excinfo.value),
+                failures.traceback_of(call.excinfo.value),
+            )
         self._notice_use()
         subject = markers.subject_of(item) if self.in_use and report.when == "setup" else None
         if self.checks or subject:
             from ..report.model import to_json
 
             # xdist carries a report's own attributes to the controller. Text survives any transport.
-            attached = {"checks": list(self.checks.values()), "subject": subject, "cause": cause}
+            attached = {
+                "checks": list(self.checks.values()),
+                "subject": subject,
+                "cause": cause,
+                "traceback": traceback,
+            }
             report.optest = to_json(attached)  # type: ignore[attr-defined]
             self.checks.clear()
         return report

@@ -15,7 +15,7 @@ _SHAPE = re.compile(r"\w\[([\d, ]*)\]")
 def by_cause(tests: Iterable[Outcome]) -> list[list[Outcome]]:
     """The failed tests, in groups that each start with their smallest case."""
     failed = [test for test in tests if test.status == "failed"]
-    return [sorted(alike, key=_input_elements) for alike in group(failed, _cause).values()]
+    return [sorted(alike, key=_simplicity) for alike in group(failed, _cause).values()]
 
 
 def failed_checks(test: Outcome) -> list[Check]:
@@ -40,6 +40,11 @@ def _cause(test: Outcome) -> Hashable:
     shares_operator = len(names) > 1 and all(operator.isidentifier() for operator, _ in kernels)
     owner = file if shares_operator else (file, *names[:1])
     return owner, frozenset(kernels), test.cause or (without_figures(headline(test)), test.raised_at)
+
+
+def _simplicity(test: Outcome) -> tuple[float, bool]:
+    """Of two cases of one size, a fuzz test's comes second: its name does not say what was checked."""
+    return _input_elements(test), any(check.check == "fuzz" for check in test.checks)
 
 
 def _input_elements(test: Outcome) -> float:

@@ -30,9 +30,11 @@ class Cell:
         return {kind: kinds[kind] for kind in in_order(kinds, LETTERS)}
 
     def tolerance_used(self) -> float | None:
-        return max(
-            (c.tolerance_used for _, c in self.entries if c.status in ("passed", "failed")), default=None
-        )
+        # A check that ended in an error measured nothing.
+        measured = [
+            c for _, c in self.entries if c.status == "passed" or (c.status == "failed" and c.tolerance_used)
+        ]
+        return max((check.tolerance_used for check in measured), default=None)
 
     def is_loosened(self) -> bool:
         return any(check.loosened for _, check in self.entries)

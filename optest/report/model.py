@@ -87,6 +87,8 @@ class Outcome:
     """The user's file and line of a failure."""
     cause: str | None = None
     """What a check found, without its figures, so that it is the same in every dtype and at every size."""
+    traceback: str | None = None
+    """Of an exception in the kernel or the reference."""
 
 
 @dataclass

@@ -43,7 +43,8 @@ def inputs_at(finding: Finding, names: Sequence[str], args: Values) -> str:
     if any(x is not None and size_of(x) >= max(2, finding.total) and x.shape != finding.shape for x in args):
         return ""
     position = np.array([np.ravel_multi_index(index, finding.shape) if index else 0])
-    return ", ".join(f"{name}={widen(sample(x, position)).item():.9g}" for name, x in alike)
+    values = {name: widen(sample(x, position)).item() for name, x in alike}
+    return ", ".join(f"{name}={x:{'d' if isinstance(x, int) else '.9g'}}" for name, x in values.items())
 
 
 def _short(value: Any) -> str:

@@ -102,6 +102,38 @@ def test_declarations_that_come_too_late():
         call(misnamed, "test_declaration")
 
 
+@pytest.mark.parametrize("slip", ["dtpyes", "palces", "wtr", "no_need_check_grads"])
+def test_a_short_misspelling_on_a_mixin(slip):
+    with pytest.raises(UsageError, match=f"{slip}, which does nothing"):
+        type("TestToy", (type("Mixin", (), {slip: True}), declare(double, double, VECTOR)), {})
+
+
+def test_a_declaration_that_is_all_in_set_up():
+    class Late(OpTest):
+        def setUp(self):
+            self.op, self.inputs = double, {"x": Tensor("n")}
+
+    with pytest.raises(UsageError, match="both in the class body"):
+        call(Late, "test_declaration")
+
+
+def explicit_relu(**members):
+    stated = {"op_type": "relu", "inputs": {"X": X}, "outputs": {"Out": np.maximum(X, 0)}, "places": ["cpu"]}
+    return type("TestToy", (OpTest,), stated | members)()
+
+
+def test_a_backward_of_an_explicit_class_is_refused_unless_it_uses_it():
+    with pytest.raises(UsageError, match="has a backward, which would not be called"):
+        explicit_relu(backward=double).check_grad(["X"], "Out")
+    explicit_relu(backward=double, helper=lambda self: self.backward()).check_output()
+
+
+@pytest.mark.parametrize("checker", [lambda outs: outs[0] < 0, lambda outs: [True, outs[0] < 0]])
+def test_a_checker_that_returns_false_flags(checker):
+    with pytest.raises(KernelError, match="rejected by the checker"):
+        explicit_relu().check_output_customized(checker)
+
+
 def test_a_reference_that_is_the_op_is_noted():
     assert any("only its precision" in note for note in check_output(np.sin, (X,), reference=np.sin).notes)
 
@@ -146,6 +178,15 @@ def test_neighbouring_integers_of_two_kinds_differ():
     for actual, expected in ((2**60, 2**60 + 1), (2**64 - 1, -1)):
         with pytest.raises(KernelError):
             assert_close(np.uint64([actual]), np.int64([expected]))
+    with pytest.raises(KernelError, match=f"x={2**60 + 1}"):
+        check_output(lambda x: x - 1, (np.int64([2**60 + 1]),), reference=lambda x: x)
+
+
+def test_an_autograd_function_goes_by_its_class():
+    torch = pytest.importorskip("torch")
+    twice = type("Twice", (torch.autograd.Function,), {"forward": staticmethod(lambda ctx, x: 2 * x)})
+    assert check_output(twice.apply, (torch.tensor(X),), reference=double).operator == "Twice"
+    assert declare(twice.apply, double, VECTOR, framework="torch")._declaration.name == "Twice"
 
 
 def test_a_big_endian_array_is_saved_as_its_values(tmp_path):
@@ -232,6 +273,9 @@ def test_torchs_lazy_bits_sparse_tensors_and_tensors_in_attrs():
         check_output(lambda z: z.conj() if z.is_conj() else z + 0, ((x * 1j).conj(),), reference=lambda z: z)
     with pytest.raises(UsageError, match="sparse"):
         check_output(double, (x.to_sparse(),), reference=double)
+    for valueless, what in ((x.to_sparse(), "sparse"), (x.to("meta"), "a meta tensor")):
+        with pytest.raises(UsageError, match=f"expected is {what}"):
+            assert_close(x, valueless)
     check_output(lambda x, w: x @ w, (x,), attrs={"w": x.T}, reference=lambda x, w: x @ w)
     check_grad(lambda x, w: x @ w, (x,), attrs={"w": x.T}, wrt=np.int64(0))
     check_grad(torch.nn.functional.layer_norm, (x, (9,)))

@@ -3,9 +3,9 @@
 import pytest
 
 from optest import Finding, KernelError
-from optest.plugin.failures import cause_of
+from optest.plugin.failures import cause_of, traceback_of
 from optest.report.causes import by_cause
-from optest.report.model import Check, Outcome, Report
+from optest.report.model import UNBOUNDED, Check, Outcome, Report
 from optest.report.page import render_page
 from optest.report.summary import summary_lines
 
@@ -84,3 +84,24 @@ def test_the_summary_and_the_page_give_the_share_of_cases_judged():
     assert summary_of(tests[0])[2:] == ["Judged 40 of 40 cases (100%)."]
     page = render_page(report_of(*tests))
     assert "Judged 42 of 100 cases (42%)." in page and "1 of 58 cases (1%)" in page
+
+
+def test_a_fuzz_test_leads_only_with_a_smaller_case():
+    fuzz, output = failure("TestA::test_fuzz"), failure("TestA::test_output")
+    fuzz.checks[0].check = "fuzz"
+    assert by_cause([fuzz, output]) == [[output, fuzz]]
+
+
+def test_the_page_traces_an_exception_and_gives_it_no_figure_or_picture():
+    def fragile():
+        raise KeyError("tile")
+
+    with pytest.raises(KeyError) as caught:
+        fragile()
+    error, test = KernelError("It raised."), failure("TestA::test")
+    assert traceback_of(error) is None
+    error.__cause__ = caught.value
+    test.traceback = traceback_of(error)
+    test.checks[0].tolerance_used, test.checks[0].error_map = UNBOUNDED, [[UNBOUNDED]]
+    page = render_page(report_of(test))
+    assert "in fragile" in page and "of its tolerance" not in page and "<img" not in page

@@ -14,7 +14,7 @@ from ...calls.forward import Forward, Written
 from ...calls.in_place import written_by_reference
 from ...calls.modules import ModuleFunction
 from ...calls.routine import Routine
-from ...calls.signatures import Function, name_of
+from ...calls.signatures import Function
 from ...calls.trees import flatten, whole_name
 from ...frameworks import Array, Device, Framework
 from ...frameworks.torch_modules import module_of
@@ -24,6 +24,7 @@ from ...numerics.errors import UsageError
 from ...registry.operators import ArraySpec
 from ...results.records import Record
 from ..arguments import Arguments
+from ..boundary import operator_name
 from .subject import Subject, attrs_for, routine_of, with_names
 
 _SEEDS = 2**31
@@ -50,7 +51,7 @@ class Functions(Subject):
 
     @property
     def name(self) -> str:
-        return name_of(self.op)
+        return operator_name(self.op)
 
     def call(
         self, arguments: Arguments, framework: Framework, device: Device, record: Record, seed: int

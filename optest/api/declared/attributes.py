@@ -20,6 +20,7 @@ DEFAULTS: dict[str, Any] = {
     "exhaustive": False,
     "huge": False,
 }
+_KNOWN = (*DEFAULTS, "no_need_check_grad")
 _OTHER_NAMES = {
     **dict.fromkeys(["kernel", "forward", "fn", "func", "function", "operator", "module"], "op"),
     **dict.fromkeys(["ref", "ref_fn", "reference_fn", "golden", "expected", "oracle"], "reference"),
@@ -51,27 +52,47 @@ def member(cls: Any, name: str) -> Any:
 
 
 def require_meaningful(cls: Any) -> None:
-    owners = [
-        base for base in cls.__mro__ if not base.__module__.startswith(("optest.", "unittest.", "builtins"))
-    ]
-    members = {name: value for owner in reversed(owners) for name, value in vars(owner).items()}
-    read = {name for value in members.values() for name in _names_in(value)}
-    for name, value in members.items():
-        if name in DEFAULTS or name in read or name.startswith(("_", "test")) or value is None:
+    members = _members(cls)
+    for name, value in unread_members(cls).items():
+        if name in _KNOWN or name.startswith(("_", "test")):
             continue
         start = f"{cls.__name__} declares {name}, which does nothing"
         if name in vars(Contract()):
             raise UsageError(f"{start}: write contract = Contract({name}=...).")
         if name == "seed":
             raise UsageError(f"{start}: a test's seed follows from its id and --optest-seed.")
-        near = _OTHER_NAMES.get(name) or next(iter(get_close_matches(name, DEFAULTS, 1, _MISSPELT)), None)
+        near = _OTHER_NAMES.get(name) or _misspelt(name)
         # Beside the real one, it is a helper that went into it.
         if near and not (near in members and _goes_into(value, members[near])):
             raise UsageError(f"{start}. Did you mean {near!r}? If it is your own, start its name with _.")
-    _require_used(cls, owners)
+    _require_used(cls)
 
 
-def _require_used(cls: Any, owners: list[type]) -> None:
+def unread_members(cls: Any) -> dict[str, Any]:
+    """What the user's classes set, and none of their methods reads."""
+    members = _members(cls)
+    read = {name for value in members.values() for name in _names_in(value)}
+    return {name: value for name, value in members.items() if name not in read and value is not None}
+
+
+def _owners(cls: Any) -> list[type]:
+    return [b for b in cls.__mro__ if not b.__module__.startswith(("optest.", "unittest.", "builtins"))]
+
+
+def _members(cls: Any) -> dict[str, Any]:
+    return {name: value for owner in reversed(_owners(cls)) for name, value in vars(owner).items()}
+
+
+def _misspelt(name: str) -> str | None:
+    # Two letters that change places make a short name too unlike its own for `_MISSPELT`.
+    swapped = (name[:k] + name[k + 1] + name[k] + name[k + 2 :] for k in range(len(name) - 1))
+    near = [*(own for own in swapped if own in _KNOWN), *get_close_matches(name, _KNOWN, 1, _MISSPELT)]
+    return next(iter(near), None)
+
+
+def _require_used(cls: Any) -> None:
+    owners = _owners(cls)
+
     def depth(name: str) -> int:
         return next((k for k, owner in enumerate(owners) if vars(owner).get(name) is not None), len(owners))
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ...calls.contract import Contract
-from ...calls.signatures import name_of, parameters_of
+from ...calls.signatures import parameters_of
 from ...calls.trees import flatten, named_leaves
 from ...frameworks import framework_of, get_framework, places_of
 from ...frameworks.torch_modules import is_module_class, module_of
@@ -22,6 +22,8 @@ from ...numerics.dtypes import FLOAT32, MINIFLOATS, as_dtype, is_inexact
 from ...numerics.errors import UsageError, tolerated, unknown_name
 from ...registry.operators import get_operator
 from ...registry.places import Place, as_place
+from ..boundary import operator_name
+from . import declares_late
 from .attributes import DEFAULTS, member, require_meaningful
 from .modules import made
 from .signatures import named_cases
@@ -45,7 +47,7 @@ def is_declared(cls: Any) -> bool:
 def looks_declared(cls: Any) -> bool:
     dicts = [value for value in vars(cls).values() if isinstance(value, dict)]
     has_tests = any(name.startswith("test") for name in dir(cls))
-    return (hasattr(cls, "op") and not has_tests) or any(
+    return ((hasattr(cls, "op") or declares_late(cls)) and not has_tests) or any(
         _is_tensor(item) for value in dicts for item in value.values()
     )
 
@@ -160,8 +162,8 @@ class Declaration:
 
     @property
     def name(self) -> str:
-        op = getattr(self["op"], "__func__", self["op"])
-        name = self["op_type"] if op is None else name_of(op)
+        op = self["op"].__func__ if isinstance(self["op"], staticmethod | classmethod) else self["op"]
+        name = self["op_type"] if op is None else operator_name(op)
         return self.cls.__name__ if name in ("op", "<lambda>") else name
 
     @property

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...calls.call import Call
+from ...calls.trees import flatten
 from ...checks.gradient import check_gradients
 from ...checks.gradient.cotangents import cotangents_for, forward_outputs
 from ...checks.gradient.routes import GradientJudge
@@ -84,7 +85,8 @@ class CustomJudge:
         findings = list(filter(None, (inferred_finding(self.call, k, x) for k, x in arrays.items())))
         if not findings:
             verdict = self.checker(as_listed(results, self.bfloat16_bits))
-            if isinstance(verdict, bool | np.bool_ | np.ndarray) and not np.all(verdict):
+            flags = [x for x in flatten(verdict) if isinstance(x, bool | np.bool_ | np.ndarray)]
+            if not all(map(np.all, flags)):
                 return [Finding("values", "the result", "was rejected by the checker")]
         return findings
 

@@ -50,6 +50,7 @@ class Stated:
 def read_test(test: Any) -> Stated:
     if not isinstance(test.op_type, str):
         raise UsageError('Set self.op_type in setUp to the name of a registered operator, such as "conv2d".')
+    _require_no_backward(type(test))
     operator, bits, half = get_operator(test.op_type), test.uint16_is_bfloat16, _half_dtype(test)
     inputs, unrounded, attrs = test.inputs, test.inputs_fp32, _attrs_with_selectors(test)
     arguments = read_arguments(operator, inputs, attrs, bits)
@@ -68,6 +69,18 @@ def read_test(test: Any) -> Stated:
             )
     outputs = (test.outputs or {}) if test._outputs_apply else None
     return Stated(operator, arguments, outputs, originals, bits, half, notes)
+
+
+def _require_no_backward(cls: type) -> None:
+    for name in ("backward", "double_backward"):
+        if hasattr(cls, name):
+            from ..declared.attributes import unread_members
+
+            if name in unread_members(cls):
+                raise UsageError(
+                    f"{cls.__name__} has a {name}, which would not be called: a registered operator has its "
+                    "own. Test yours with optest.check_grad, or start its name with _."
+                )
 
 
 def _half_dtype(test: Any) -> np.dtype | None:

@@ -6,13 +6,14 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...calls.signatures import Function, Saved, name_of, parameters_of
+from ...calls.signatures import Function, Saved, parameters_of
 from ...calls.trees import flatten, map_leaves, rebuild
 from ...frameworks import Array, framework_of
 from ...frameworks.array_tracer import as_traced
 from ...frameworks.torch_modules import module_of, set_modes
 from ...frameworks.torch_programs import autocast, copied
 from ...numerics.errors import tolerated
+from ..boundary import operator_name
 
 _Parameter = inspect.Parameter
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), Saved)
@@ -42,7 +43,7 @@ class Adapted:
     def __post_init__(self) -> None:
         # So it counts as a method of the module, whose tensors are then inputs.
         self.__self__ = module_of(self.target)
-        self.__name__ = name_of(self.target if self.__self__ is None else self.__self__)
+        self.__name__ = operator_name(self.target if self.__self__ is None else self.__self__)
         own = list(parameters_of(self.target).values())
         if self.names is not None:
             filled = len(self.names) - len(self.keywords)

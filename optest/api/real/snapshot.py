@@ -10,7 +10,7 @@ from ...calls.call import Call
 from ...calls.contract import HAZARDS, Contract
 from ...calls.modules import state_of
 from ...calls.routine import NewArray, NotDifferentiable
-from ...calls.signatures import Function, name_of, positional_names
+from ...calls.signatures import Function, positional_names
 from ...calls.trees import flatten, map_leaves
 from ...checks.gradient.cotangents import cotangents_for
 from ...frameworks import Array, framework_of
@@ -24,6 +24,7 @@ from ...results.findings import Finding
 from ...results.messages import describe_inputs, inputs_at
 from ...results.records import Record
 from ..arguments import gather
+from ..boundary import operator_name
 from ..builders import Functions
 from ..reading import Read, read_inputs
 from .adapted import Adapted, detached_copy, with_copied_objects
@@ -101,7 +102,7 @@ class Snapshot:
         return replace(self, outputs=outputs, left=left)
 
     def record(self, op: Function, check: Any) -> Record:
-        return Record(name_of(op), check, self.read.device.place, self.read.arguments.dtype.name)
+        return Record(operator_name(op), check, self.read.device.place, self.read.arguments.dtype.name)
 
     def findings(
         self, op: Function, reference: Function, contract: Contract, record: Record, seed: int
