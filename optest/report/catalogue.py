@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 
 from ..numerics.dtypes import DTYPES, is_inexact
@@ -9,7 +10,6 @@ from ..registry.operators import REQUIRED, Kernel, Operator, Slot
 from .digest import LETTERS, group, in_order
 from .model import Subject
 
-_COLUMNS = ("float64", "float32", "float16", "bfloat16")
 _INTRODUCTION = """\
 # Operators
 
@@ -19,8 +19,8 @@ _KERNELS = """\
 ## Kernels
 
 A kernel is chosen by its place, its library and the dtype of its first input. `O` says that it computes
-the outputs, `G` the gradients and `G2` the second-order gradients. A dash is no kernel: a check that asks
-for one is skipped. A machine may add limits of its own, and a skip then gives the reason."""
+the outputs, `G` the gradients and `G2` the second-order gradients. A check with no kernel is skipped, as is
+one that this machine cannot run."""
 _SLOTS = """\
 ## Slots and attributes
 
@@ -29,8 +29,7 @@ Kernels take the inputs in this order. An attribute with no value shown has no d
 
 def render_catalogue(operators: Iterable[Operator]) -> str:
     listed = sorted(operators, key=lambda operator: operator.op_type)
-    parts = [_INTRODUCTION, _KERNELS, _kernels(listed), _limits(listed), _SLOTS, _slots(listed)]
-    return "\n\n".join(filter(None, parts))
+    return "\n\n".join([_INTRODUCTION, _KERNELS, _kernels(listed), _SLOTS, _slots(listed)])
 
 
 def checks_of(operator: Operator) -> Iterator[Subject]:
@@ -42,27 +41,30 @@ def checks_of(operator: Operator) -> Iterator[Subject]:
 
 
 def _kernels(operators: Sequence[Operator]) -> str:
-    checks = [check for operator in operators for check in checks_of(operator)]
     rows = []
-    for (name, where), its_checks in sorted(group(checks, lambda c: (c.operator, c.where)).items()):
-        letters = {
-            dtype: " ".join(LETTERS[check.check] for check in alike)
-            for dtype, alike in group(its_checks, lambda check: check.dtype).items()
-        }
-        rest = group(in_order(letters.keys() - _COLUMNS, DTYPES), letters.__getitem__)
-        others = "; ".join(f"{passes}: {', '.join(dtypes)}" for passes, dtypes in rest.items())
-        rows.append([_code(name), _text(where), *(letters.get(d, "-") for d in _COLUMNS), others or "-"])
-    return _table(["Operator", "Place", *_COLUMNS, "Other dtypes"], rows)
+    for kernels, alike in group(operators, _kernel_rows).items():
+        rows += [[_names(alike) if number == 0 else "", *row] for number, row in enumerate(kernels)]
+    return _table(["Operators", "Places", "Dtypes", "Limits"], rows)
 
 
-def _limits(operators: Sequence[Operator]) -> str:
-    rows = sorted(
-        [_code(operator.op_type), _text(kernel.library or kernel.place), _text(limit)]
-        for operator in operators
-        for kernel in operator.kernels
-        for limit in _limits_of(kernel)
+def _kernel_rows(operator: Operator) -> tuple[tuple[str, ...], ...]:
+    """Places whose kernels are alike share a row."""
+    places = group(operator.kernels, lambda k: Subject("", "", k.place, k.library, "").where)
+    alike = group(sorted(places), lambda where: _describe(replace(operator, kernels=places[where])))
+    return tuple((_text(", ".join(names)), *cells) for cells, names in alike.items())
+
+
+def _describe(operator: Operator) -> tuple[str, str]:
+    """The dtypes and the limits of all its kernels."""
+    letters = {
+        dtype: " ".join(LETTERS[check.check] for check in alike)
+        for dtype, alike in group(checks_of(operator), lambda check: check.dtype).items()
+    }
+    passes = group(in_order(letters, DTYPES), letters.__getitem__)
+    limits = dict.fromkeys(limit for kernel in operator.kernels for limit in _limits_of(kernel))
+    return "; ".join(f"{kinds}: {', '.join(dtypes)}" for kinds, dtypes in passes.items()), _text(
+        "; ".join(limits)
     )
-    return _table(["Operator", "Kernel", "Limit"], rows) if rows else ""
 
 
 def _limits_of(kernel: Kernel) -> list[str]:
@@ -71,20 +73,24 @@ def _limits_of(kernel: Kernel) -> list[str]:
         for side, versions in (("later", kernel.min_version), ("earlier", kernel.max_version))
         for version, dtypes in group(versions, versions.__getitem__).items()
     ]
-    return limits + [f"contract: {name}={value!r}" for name, value in kernel.contract.declared().items()]
+    contract = ", ".join(f"{name}={value!r}" for name, value in kernel.contract.declared().items())
+    return limits + [f"Contract({contract})"] * bool(contract)
 
 
 def _slots(operators: Sequence[Operator]) -> str:
-    rows = [
-        [
-            _code(operator.op_type),
+    def cells(operator: Operator) -> tuple[str, ...]:
+        return (
             ", ".join(map(_slot, operator.inputs)),
             ", ".join(map(_slot, operator.outputs)),
             ", ".join(_code(k if v is REQUIRED else f"{k}={v!r}") for k, v in operator.attrs.items()),
-        ]
-        for operator in operators
-    ]
-    return _table(["Operator", "Inputs", "Outputs", "Attributes"], rows)
+        )
+
+    rows = [[_names(alike), *shared] for shared, alike in group(operators, cells).items()]
+    return _table(["Operators", "Inputs", "Outputs", "Attributes"], rows)
+
+
+def _names(operators: Iterable[Operator]) -> str:
+    return ", ".join(_code(operator.op_type) for operator in operators)
 
 
 def _slot(slot: Slot) -> str:

@@ -27,10 +27,7 @@ def test_a_vendors_operator_is_listed_with_its_limits_and_its_names_as_text():
     operator = Operator("a|`b`", *slots, {"k": REQUIRED, "mode": "up"}, abs, None, [kernel])
     lines = render_catalogue([operator]).splitlines()
     name = r"| `` a\|`b` `` |"
-    assert "| Operator | Place | float64 | float32 | float16 | bfloat16 | Other dtypes |" in lines
     assert [line.removeprefix(name) for line in lines if line.startswith(name)] == [
-        r" npu (\<nn>) | - | - | O G | - | O: int32 |",
-        r" \<nn> | contract: finite=True |",
-        r" \<nn> | float16: version 2.1 or later |",
+        r" npu (\<nn>) | O G: float16; O: int32 | float16: version 2.1 or later; Contract(finite=True) |",
         " `X` (optional, a list) | `Out` | `k`, `mode='up'` |",
     ]
