@@ -64,13 +64,23 @@ def test_every_public_name_loads_and_is_in_the_reference():
 
 def test_a_type_checker_sees_every_public_name_and_catches_slips(tmp_path):
     pytest.importorskip("mypy")
-    slips = ["optest.check_output(abs, (), refrence=abs)", "optest.Contract(inplace='x')", "optest.chek_grad"]
-    lines = ["import optest", *slips, *(f"optest.{name}" for name in optest.__all__)]
+    slips = [
+        "optest.check_output(abs, (), refrence=abs)",
+        "optest.Contract(inplace='x')",
+        "optest.chek_grad",
+        "optest.OpTest().check_output(atoll=1)",
+        "optest.OpTest().check_grad('X', 'Out', no_grads_set='Y')",
+        "optest.OpTest().check_double_grad('X', 'Out', no_grads_set='Y')",
+        "optest.create_test_fp16_class(optest.OpTest, grad_checks=False)",
+    ]
+    right = "optest.OpTest().check_double_grad('X', 'Out', no_grad_set={'Y'}, check_pir=True)"
+    lines = ["import optest", *slips, right, *(f"optest.{name}" for name in optest.__all__)]
     (tmp_path / "test_mine.py").write_text("\n".join(lines))
     done = subprocess.run(
         [sys.executable, "-m", "mypy", tmp_path / "test_mine.py"], cwd=ROOT, capture_output=True, text=True
     )
-    assert re.findall(r"test_mine.py:(\d+): error", done.stdout) == ["2", "3", "4"], done.stdout
+    refused = [lines[int(number) - 1] for number in re.findall(r"test_mine.py:(\d+): error", done.stdout)]
+    assert refused == slips, done.stdout
 
 
 def test_importing_everything_loads_no_test_runner_or_gpu_library(tmp_path):

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,11 +14,11 @@ from .explicit.slots import map_arrays, rounded_to, stored_dtype
 from .explicit.stated import Stated
 from .op_test import OpTest, Where
 
-Factory = Callable[..., type[OpTest]]
+Test = TypeVar("Test", bound=OpTest)
 
 
 def create_test_class(
-    parent: type[OpTest],
+    parent: type[Test],
     suffix: str,
     *,
     dtype: Any = None,
@@ -27,10 +27,28 @@ def create_test_class(
     channel_last: bool = False,
     padding_algorithm: str | None = None,
     grad_check: bool = True,
-) -> type[OpTest]:
-    """Add `<Parent>_<suffix>` to the caller's module: the parent's tests, with these changes.
+) -> type[Test]:
+    """Add `<Parent>_<suffix>` to the caller's module, and return it: the parent's tests, with these changes.
 
-    `attrs` are added to the parent's, and must leave its `outputs` true.
+    An explicit parent's `setUp` runs in its own dtype and layout. Its arrays are converted afterwards, and
+    the originals are kept in `inputs_fp32`.
+
+    Args:
+        parent: An explicit or a declared class.
+        suffix: For the new class's name.
+        dtype: For the float inputs. A cast keeps its `out_dtype`.
+        places: In place of the parent's, and of any that its tests name.
+        attrs: Added to the parent's. They must leave its `outputs` true.
+        channel_last: Moves the first input and the outputs to NHWC.
+        padding_algorithm: Set on the test before `setUp` and after its `init_paddings`. The parent should
+            compute its outputs from it and put it in `attrs`. If not, the wide kernel's are expected.
+        grad_check: False skips the gradient checks.
+
+    Raises:
+        UsageError: `parent` is no `OpTest`, or is declared and would get a layout or a padding.
+
+    Example:
+        >>> create_test_class(TestConv, "OneDNN", dtype="bfloat16", attrs={"use_mkldnn": True})
     """
     if not (isinstance(parent, type) and issubclass(parent, OpTest)):
         raise UsageError(f"A class factory takes a subclass of OpTest, not {parent!r}.")
@@ -145,27 +163,73 @@ def _convert_inputs(test: Any, dtype: np.dtype) -> None:
     test.dtype = stored_dtype(dtype, test.uint16_is_bfloat16).type
 
 
-def _factory(suffix: str, **changes: Any) -> Factory:
-    def create(parent: type[OpTest], grad_check: bool = True) -> type[OpTest]:
-        return create_test_class(parent, suffix, grad_check=grad_check, **changes)
-
-    create.__doc__ = f"Add `<Parent>_{suffix}` to the caller's module, and return it."
-    return create
-
-
 _CUDNN: dict[str, Any] = {"places": ["cuda"], "attrs": {"use_cudnn": True}}
 
-create_test_fp16_class = _factory("FP16", dtype="float16")
-create_test_bf16_class = _factory("BF16", dtype="bfloat16")
-create_test_cudnn_class = _factory("CUDNN", **_CUDNN)
-create_test_cudnn_fp16_class = _factory("CUDNNFp16", dtype="float16", **_CUDNN)
-create_test_cudnn_bf16_class = _factory("CUDNNBF16", dtype="bfloat16", **_CUDNN)
-create_test_channel_last_class = _factory("ChannelLast", channel_last=True)
-create_test_cudnn_channel_last_class = _factory("CudnnChannelLast", channel_last=True, **_CUDNN)
-create_test_cudnn_channel_last_fp16_class = _factory(
-    "CudnnChannelLastFp16", dtype="float16", channel_last=True, **_CUDNN
-)
-create_test_padding_SAME_class = _factory("PaddingSAMEOp", padding_algorithm="SAME")
-create_test_padding_VALID_class = _factory("PaddingVALIDOp", padding_algorithm="VALID")
-create_test_cudnn_padding_SAME_class = _factory("CudnnPaddingSAMEOp", padding_algorithm="SAME", **_CUDNN)
-create_test_cudnn_padding_VALID_class = _factory("CudnnPaddingVALIDOp", padding_algorithm="VALID", **_CUDNN)
+
+def create_test_fp16_class(parent: type[Test], grad_check: bool = True) -> type[Test]:
+    """Add `<Parent>_FP16`: its tests in float16. See `create_test_class`."""
+    return create_test_class(parent, "FP16", dtype="float16", grad_check=grad_check)
+
+
+def create_test_bf16_class(parent: type[Test], grad_check: bool = True) -> type[Test]:
+    """Add `<Parent>_BF16`: its tests in bfloat16. See `create_test_class`."""
+    return create_test_class(parent, "BF16", dtype="bfloat16", grad_check=grad_check)
+
+
+def create_test_cudnn_class(parent: type[Test], grad_check: bool = True) -> type[Test]:
+    """Add `<Parent>_CUDNN`: its tests on cuDNN. See `create_test_class`."""
+    return create_test_class(parent, "CUDNN", grad_check=grad_check, **_CUDNN)
+
+
+def create_test_cudnn_fp16_class(parent: type[Test], grad_check: bool = True) -> type[Test]:
+    """Add `<Parent>_CUDNNFp16`: its tests in float16 on cuDNN. See `create_test_class`."""
+    return create_test_class(parent, "CUDNNFp16", dtype="float16", grad_check=grad_check, **_CUDNN)
+
+
+def create_test_cudnn_bf16_class(parent: type[Test], grad_check: bool = True) -> type[Test]:
+    """Add `<Parent>_CUDNNBF16`: its tests in bfloat16 on cuDNN. See `create_test_class`."""
+    return create_test_class(parent, "CUDNNBF16", dtype="bfloat16", grad_check=grad_check, **_CUDNN)
+
+
+def create_test_channel_last_class(parent: type[Test], grad_check: bool = True) -> type[Test]:
+    """Add `<Parent>_ChannelLast`: its tests in NHWC. See `create_test_class`."""
+    return create_test_class(parent, "ChannelLast", channel_last=True, grad_check=grad_check)
+
+
+def create_test_cudnn_channel_last_class(parent: type[Test], grad_check: bool = True) -> type[Test]:
+    """Add `<Parent>_CudnnChannelLast`: its tests in NHWC on cuDNN. See `create_test_class`."""
+    return create_test_class(parent, "CudnnChannelLast", channel_last=True, grad_check=grad_check, **_CUDNN)
+
+
+def create_test_cudnn_channel_last_fp16_class(parent: type[Test], grad_check: bool = True) -> type[Test]:
+    """Add `<Parent>_CudnnChannelLastFp16`: its tests in float16 and NHWC on cuDNN.
+
+    See `create_test_class`.
+    """
+    return create_test_class(
+        parent, "CudnnChannelLastFp16", dtype="float16", channel_last=True, grad_check=grad_check, **_CUDNN
+    )
+
+
+def create_test_padding_SAME_class(parent: type[Test], grad_check: bool = True) -> type[Test]:
+    """Add `<Parent>_PaddingSAMEOp`: its tests with SAME padding. See `create_test_class`."""
+    return create_test_class(parent, "PaddingSAMEOp", padding_algorithm="SAME", grad_check=grad_check)
+
+
+def create_test_padding_VALID_class(parent: type[Test], grad_check: bool = True) -> type[Test]:
+    """Add `<Parent>_PaddingVALIDOp`: its tests with VALID padding. See `create_test_class`."""
+    return create_test_class(parent, "PaddingVALIDOp", padding_algorithm="VALID", grad_check=grad_check)
+
+
+def create_test_cudnn_padding_SAME_class(parent: type[Test], grad_check: bool = True) -> type[Test]:
+    """Add `<Parent>_CudnnPaddingSAMEOp`: its tests with SAME padding on cuDNN. See `create_test_class`."""
+    return create_test_class(
+        parent, "CudnnPaddingSAMEOp", padding_algorithm="SAME", grad_check=grad_check, **_CUDNN
+    )
+
+
+def create_test_cudnn_padding_VALID_class(parent: type[Test], grad_check: bool = True) -> type[Test]:
+    """Add `<Parent>_CudnnPaddingVALIDOp`: its tests with VALID padding on cuDNN. See `create_test_class`."""
+    return create_test_class(
+        parent, "CudnnPaddingVALIDOp", padding_algorithm="VALID", grad_check=grad_check, **_CUDNN
+    )

@@ -35,9 +35,21 @@ def get_numeric_gradient(
     attrs: Mapping[str, Any] | None = None,
     cotangents: Any = None,
 ) -> np.ndarray:
-    """The float64 gradient of the outputs' mean, or of their product with `cotangents`, for one input.
+    """One input's float64 gradient by differences, for a test that wants the array itself.
 
-    `op` is a function, or a registered operator's name with `inputs` by slot.
+    Args:
+        op: A function that runs in float64, or a registered operator's name.
+        inputs: As for `check_output`, or a dict by slot for a registered operator.
+        input_to_check: The input's name or position.
+        output_names: For a registered operator, the outputs that count. By default all do.
+        attrs: Keyword arguments for `op`.
+        cotangents: One for each output. Without them, it is the gradient of the outputs' mean.
+
+    Raises:
+        UsageError: That input is not one float array.
+
+    Example:
+        >>> get_numeric_gradient(np.sin, (x,), cotangents=np.ones_like(x))  # About cos(x).
     """
     if isinstance(op, str):
         operator = get_operator(op)

@@ -3,7 +3,7 @@
 import unittest
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from .explicit.checks import Names, as_listed, custom_findings, gradient_finding
 from .explicit.seeding import seeded, seeded_test
 from .explicit.slots import holds_dtype, stored_dtype
 from .explicit.stated import Stated, read_test
-from .explicit.vocabulary import EXECUTOR_KEYWORDS
+from .explicit.vocabulary import EXECUTOR_KEYWORDS, Executors
 
 if TYPE_CHECKING:
     from os import PathLike
@@ -34,6 +34,19 @@ if TYPE_CHECKING:
 Check = Callable[[Call, Stated], list[Finding]]
 Where = Place | str | None
 _CLASS_SEED = 0
+
+
+class GradOptions(Executors, total=False):
+    """The keywords of `OpTest.check_grad`, but for `order`."""
+
+    no_grad_set: Names
+    numeric_grad_delta: float | None
+    in_place: bool
+    max_relative_error: float | None
+    user_defined_grads: Sequence[Any] | None
+    user_defined_grad_outputs: Sequence[Any] | None
+    atol: float | None
+    numeric_place: Where
 
 
 class OpTest(unittest.TestCase):
@@ -52,6 +65,26 @@ class OpTest(unittest.TestCase):
 
     Or, as in Paddle, set `op_type`, `inputs`, `attrs` and `outputs` in `setUp`, and call `check_output` and
     `check_grad` from tests of your own.
+
+    Attributes:
+        op, reference: The kernel and its truth: functions or modules. Like each function below, one is a
+            method if its first parameter is `self`.
+        backward, double_backward: For a framework with no automatic differentiation.
+        op_type: A registered operator, in place of `op`, the backwards and `framework`.
+        framework: The arrays that `op` takes: "numpy", "cupy", "torch" or "jax". By default "numpy", or
+            "torch" for a module. `reference_framework` says the same of the reference.
+        inputs: A `Tensor` for each input, by name. They may nest.
+        sizes: A `Size`, `OneOf`, number or function of other sizes, for each size that is restricted.
+        attrs: A value, `OneOf`, `Between` or function of sizes, for each keyword of the op.
+        cases: Sizes and attributes for further tests, by title; or a file of signatures from `watch`.
+        prepare: Makes the op's inputs from the drawn ones, where they depend on each other.
+        dtypes: By default ["float32"].
+        places: By default all of the framework's.
+        order: 2 adds `test_double_grad`.
+        huge: True adds `test_huge`, a case past 2^31 elements that runs under --optest-huge.
+        no_need_check_grad: True skips the gradient tests.
+        contract, canonical, draws, chances, wrt, out_dtype, max_ulp, exhaustive, rtol, atol: As for the
+            functions `optest.check_output` and `optest.check_grad`.
     """
 
     op_type: str | None = None
@@ -103,11 +136,25 @@ class OpTest(unittest.TestCase):
         rtol: float | None = None,
         no_check_set: Names = None,
         equal_nan: bool | None = None,
-        **executors: Any,
+        *,
+        max_ulp: float | None = None,
+        **executors: Unpack[Executors],
     ) -> None:
-        """Compare the kernel's results with `outputs`, on every place that can run it."""
+        """Compare the kernel's results with `outputs`, on every place that can run it.
+
+        Args:
+            atol, rtol: Replace the limits that optest works out. You should need neither.
+            no_check_set: The names of outputs to leave out.
+            equal_nan: False forbids NaN. Otherwise it must sit where `outputs` has it.
+            max_ulp: A bound in units in the last place.
+            executors: Paddle's `check_pir` and the like, which are ignored.
+
+        Raises:
+            KernelError: The kernel is wrong on some place.
+            Unsupported: No place can run it, so the test is skipped.
+        """
         __tracebackhide__ = True
-        self.check_output_with_place(None, atol, rtol, no_check_set, equal_nan, **executors)
+        self.check_output_with_place(None, atol, rtol, no_check_set, equal_nan, max_ulp=max_ulp, **executors)
 
     @entry_point
     def check_output_with_place(
@@ -119,28 +166,80 @@ class OpTest(unittest.TestCase):
         equal_nan: bool | None = None,
         *,
         max_ulp: float | None = None,
-        **executors: Any,
+        **executors: Unpack[Executors],
     ) -> None:
+        """`check_output` on one place."""
+
         def check(call: Call, stated: Stated) -> list[Finding]:
             return output_findings(call, stated, no_check_set, equal_nan)
 
         self._check("output", place, check, executors, tolerance=Tolerance(rtol, atol, max_ulp=max_ulp))
 
-    def check_output_customized(self, checker: Callable[[list[Any]], object], **executors: Any) -> None:
-        """Pass the list of outputs, in the order of their slots, to `checker`."""
+    def check_output_customized(
+        self, checker: Callable[[list[Any]], object], **executors: Unpack[Executors]
+    ) -> None:
+        """Pass the outputs, in the order of their slots, to `checker`, which raises or returns False."""
         __tracebackhide__ = True
         self.check_output_with_place_customized(checker, None, **executors)
 
     @entry_point
     def check_output_with_place_customized(
-        self, checker: Callable[[list[Any]], object], place: Where, **executors: Any
+        self, checker: Callable[[list[Any]], object], place: Where, **executors: Unpack[Executors]
     ) -> None:
+        """`check_output_customized` on one place."""
         self._check("output", place, lambda call, stated: custom_findings(call, stated, checker), executors)
 
-    def check_grad(self, inputs_to_check: Names, output_names: Names, *args: Any, **options: Any) -> None:
-        """`check_grad_with_place` on every place that can run the kernel."""
+    def check_grad(
+        self,
+        inputs_to_check: Names,
+        output_names: Names,
+        no_grad_set: Names = None,
+        numeric_grad_delta: float | None = None,
+        in_place: bool = False,
+        max_relative_error: float | None = None,
+        user_defined_grads: Sequence[Any] | None = None,
+        user_defined_grad_outputs: Sequence[Any] | None = None,
+        atol: float | None = None,
+        numeric_place: Where = None,
+        *,
+        order: int = 1,
+        **executors: Unpack[Executors],
+    ) -> None:
+        """Check the kernel's gradients with random cotangents, on every place that can run it.
+
+        Args:
+            inputs_to_check: The names of the inputs whose gradients to check.
+            output_names: The outputs that get a cotangent.
+            no_grad_set: Inputs that get no gradient.
+            numeric_grad_delta: Not used: each step is chosen by measurement.
+            in_place: The kernel may overwrite its inputs.
+            max_relative_error, atol: Replace the limits that optest works out. You should need neither.
+            user_defined_grads: The expected gradients: of the outputs' mean, or for the cotangents below.
+            user_defined_grad_outputs: Cotangents of your own, for `output_names`.
+            numeric_place: Where the wide kernel runs that gives the true gradient.
+            order: 2 checks the gradients of the backward too.
+            executors: Paddle's `check_pir` and the like, which are ignored.
+
+        Raises:
+            KernelError: A gradient is wrong on some place.
+            Unsupported: No place can run it, so the test is skipped.
+        """
         __tracebackhide__ = True
-        self.check_grad_with_place(None, inputs_to_check, output_names, *args, **options)
+        self.check_grad_with_place(
+            None,
+            inputs_to_check,
+            output_names,
+            no_grad_set,
+            numeric_grad_delta,
+            in_place,
+            max_relative_error,
+            user_defined_grads,
+            user_defined_grad_outputs,
+            atol,
+            numeric_place,
+            order=order,
+            **executors,
+        )
 
     @entry_point
     def check_grad_with_place(
@@ -158,9 +257,9 @@ class OpTest(unittest.TestCase):
         numeric_place: Where = None,
         *,
         order: int = 1,
-        **executors: Any,
+        **executors: Unpack[Executors],
     ) -> None:
-        """Check the gradients of `inputs_to_check`, with random cotangents for `output_names`."""
+        """`check_grad` on one place."""
 
         def check(call: Call, stated: Stated) -> list[Finding]:
             if numeric_grad_delta is not None:
@@ -181,14 +280,17 @@ class OpTest(unittest.TestCase):
             numeric_place=None if numeric_place is None else as_place(numeric_place),
         )
 
-    def check_double_grad(self, inputs_to_check: Names, output_names: Names, **options: Any) -> None:
+    def check_double_grad(
+        self, inputs_to_check: Names, output_names: Names, **options: Unpack[GradOptions]
+    ) -> None:
         """Check the gradients, and then the gradients of the backward itself."""
         __tracebackhide__ = True
         self.check_double_grad_with_place(None, inputs_to_check, output_names, **options)
 
     def check_double_grad_with_place(
-        self, place: Where, inputs_to_check: Names, output_names: Names, **options: Any
+        self, place: Where, inputs_to_check: Names, output_names: Names, **options: Unpack[GradOptions]
     ) -> None:
+        """`check_double_grad` on one place."""
         __tracebackhide__ = True
         self.check_grad_with_place(place, inputs_to_check, output_names, order=2, **options)
 
@@ -205,7 +307,14 @@ class OpTest(unittest.TestCase):
     @classmethod
     @entry_point
     def replay(cls, case: "Case | str | PathLike[str]", place: Where = None) -> Record:
-        """Run a declared class on one case, or on the file that a failure saved."""
+        """Run a declared class on one `Case`, or on the file that a failure saved.
+
+        The class is set up as for its own tests. `place` is by default the first of its places.
+
+        Raises:
+            KernelError: The kernel is wrong on this case.
+            UsageError: The case is damaged, or no longer fits the class.
+        """
         from .declared.replaying import replay
 
         return replay(cls, case, place)
@@ -258,9 +367,7 @@ class OpTest(unittest.TestCase):
     ) -> None:
         for keyword in executors:
             if keyword not in EXECUTOR_KEYWORDS:
-                raise unknown_name(
-                    "keyword", keyword, [*_KEYWORDS[kind != "output"], *EXECUTOR_KEYWORDS], "This check"
-                )
+                raise unknown_name("keyword", keyword, _KEYWORDS[kind != "output"], "This check")
         stated = read_test(self)
         subject = Registered(operator=stated.operator, contract=self.contract or Contract(), **options)
         skips, failures, places = [], [], self._candidates(stated, place)
@@ -296,11 +403,8 @@ class OpTest(unittest.TestCase):
 
 
 _KEYWORDS = (
-    ["atol", "rtol", "no_check_set", "equal_nan", "max_ulp"],
-    [
-        *("no_grad_set", "numeric_grad_delta", "in_place", "max_relative_error", "atol"),
-        *("user_defined_grads", "user_defined_grad_outputs", "numeric_place"),
-    ],
+    ["atol", "rtol", "no_check_set", "equal_nan", "max_ulp", *EXECUTOR_KEYWORDS],
+    [*GradOptions.__annotations__],
 )
 
 

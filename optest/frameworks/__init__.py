@@ -36,7 +36,11 @@ _ADAPTERS: dict[str, Framework] = {}
 
 
 def register_framework(adapter: Framework) -> None:
-    """Add an array library. Its name becomes a value for `framework`, and its arrays are recognised."""
+    """Add an array library. Its name becomes a value for `framework`, and its arrays are recognised.
+
+    Args:
+        adapter: An instance of your subclass of `Framework`. No two adapters may own one type of array.
+    """
     _ADAPTERS[adapter.name] = adapter
 
 

@@ -39,7 +39,22 @@ class Device(NamedTuple):
 
 
 class Framework(ABC):
-    """An adapter. The three abstract methods are enough; each of the others enables one more check."""
+    """An adapter for one kind of array: subclass it, set `name` and `places`, and call `register_framework`.
+
+    `owns`, `to_numpy` and `from_numpy` give output and gradient checks, repeats and changed inputs. Each of
+    these adds a check, and the report names what an adapter leaves out:
+
+    - `view`, `layout` and `has_views`: other layouts, and guard bands round the inputs. They need `overwrite`
+      too, unless `array[...] = source` works. `filled` spares them a trip to the host.
+    - `intercept_allocations`, with `unfenced` to name what it misses: poisoned, fenced results and
+      workspaces. It should affect only the calling thread, and replace no function: a library that is
+      imported meanwhile would keep the replacement. With `interception_is_intrusive`, a kernel that
+      allocates nothing is intercepted on only two calls of a check.
+    - `devices`, `device_of` and `activate`: several devices.
+    - `side_stream`: the check that a kernel runs on the caller's stream.
+    - `vjp`, `wants_grad` and `differentiates`: gradient checks with no `backward`.
+    - `tracer`: simulated rounding inside a reference that is written in these arrays.
+    """
 
     name: str
     places: tuple[str, ...] = ("cpu",)

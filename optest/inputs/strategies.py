@@ -36,6 +36,7 @@ def sizes(low: int = 0, high: int = 4200) -> st.SearchStrategy[int]:
 
 @st.composite
 def shapes(draw: st.DrawFn, min_dims: int = 0, max_dims: int = 4, max_elements: int = 4200) -> Shape:
+    """Shapes of `min_dims` to `max_dims` axes, empty ones included, with at most `max_elements`."""
     shape: list[int] = []
     for _ in range(draw(st.integers(min_dims, max_dims))):
         shape.append(draw(sizes(0, max_elements // math.prod(max(size, 1) for size in shape))))

@@ -6,11 +6,17 @@ from unittest import SkipTest
 
 
 class UsageError(Exception):
-    """optest was called wrongly. Not an AssertionError: it says nothing about the kernel."""
+    """optest was called wrongly, or a test would have checked nothing. The message says what to write.
+
+    It is not an `AssertionError`, because it says nothing about the kernel.
+    """
 
 
 class Unsupported(SkipTest):
-    """A device, library or kernel is missing. An error in a program, and a skip in a test."""
+    """A device, library or kernel is missing. An error in a program, and a skip in a test.
+
+    A kernel may raise it too, with the reason. In a declared class that skips only the one case.
+    """
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str], owner: str = "") -> UsageError:

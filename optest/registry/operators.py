@@ -14,11 +14,14 @@ from .places import LIBRARIES, Place, Version, as_place, place_kind, require_pla
 
 Function = Callable[..., Any]
 REQUIRED: Any = type("Required", (), {"__repr__": lambda self: "REQUIRED"})()
-"""The default of an attribute that has none."""
+"""In `register_operator(attrs=...)`, the default of an attribute that every test must give."""
 
 
 class ArraySpec(NamedTuple):
-    """What inference says of one output."""
+    """The shape and dtype of one output, as an operator's `infer` returns them.
+
+    For example, `infer=lambda x: [ArraySpec(x.shape, x.dtype)]`.
+    """
 
     shape: tuple[int, ...]
     dtype: Any
@@ -26,7 +29,13 @@ class ArraySpec(NamedTuple):
 
 @dataclass(frozen=True)
 class Slot:
-    """An input or output. An absent optional input reaches the kernel as None; `many` makes it a list."""
+    """An input or output of `register_operator`, where a plain name does not say enough.
+
+    Attributes:
+        name: Its key in a test's `inputs` or `outputs`.
+        optional: A test may leave it out, and the kernel then gets None.
+        many: It holds a list of arrays.
+    """
 
     name: str
     optional: bool = False
@@ -131,10 +140,23 @@ def register_operator(
     attrs: Mapping[str, Any] | None = None,
     widen_attrs: Callable[[dict[str, Any], np.dtype], dict[str, Any]] | None = None,
 ) -> Operator:
-    """Describe an operator: its slots in the order that kernels take them, and its attributes' defaults.
+    """Describe an operator, which tests then name as their `op_type`. `register_kernel` gives it kernels.
 
-    `infer(*inputs, **attrs)` gets NumPy arrays and returns an `ArraySpec` for each output. Only an operator
-    whose attributes name dtypes needs `widen_attrs(attrs, dtype)`, which gives them for a run in `dtype`.
+    Args:
+        op_type: Its name.
+        inputs, outputs: Names or `Slot`s, in the order that kernels take and return them.
+        infer: `infer(*inputs, **attrs)` gets NumPy arrays, and returns an `ArraySpec` for each output. It
+            raises `UsageError` for arguments that the operator refuses.
+        attrs: Each attribute's default, or `REQUIRED`. Any other name in a test is an error.
+        widen_attrs: Only where attributes name dtypes, as cast's do: `widen_attrs(attrs, dtype)` gives the
+            attributes for a run in `dtype`.
+
+    Raises:
+        UsageError: The name is taken.
+
+    Example:
+        >>> like_x = lambda x: [ArraySpec(x.shape, x.dtype)]
+        >>> register_operator("neg", inputs=["X"], outputs=["Out"], infer=like_x)
     """
     if op_type in _OPERATORS:
         raise UsageError(
@@ -159,10 +181,28 @@ def register_kernel(
     max_version: Version | Mapping[Any, Version] | None = None,
     contract: Contract | None = None,
 ) -> Kernel:
-    """Add one kernel for all of `dtypes`. A version limit is on `library`, for every dtype or by dtype.
+    """Add a kernel to a registered operator, for some dtypes on one place.
 
-    The calls are `forward(*inputs, **attrs)`, `backward(grad_out, *inputs, **attrs)` and
-    `double_backward(grad_grads, grad_out, *inputs, **attrs)`, which is the backward of `backward`.
+    Args:
+        op_type: The operator. Installed extensions are searched for it.
+        place: A registered place, whose arrays the kernel takes.
+        dtypes: A kernel is chosen by the dtype of its first input.
+        forward: `forward(*inputs, **attrs)` returns an array or a tuple. With a required parameter `out`, it
+            gets buffers to write into.
+        backward: `backward(grad_out, *inputs, **attrs)` returns a gradient or None for each input. It may
+            name `needs_grad` (a flag for each input), `out` (the forward's outputs) and `saved` (the values
+            of a returned `Saved`). With a required parameter `grads`, it gets buffers.
+        double_backward: `double_backward(grad_grads, grad_out, *inputs, **attrs)` returns the gradients of
+            `grad_out` and of each input.
+        library: A registered library that the kernel needs.
+        min_version, max_version: Limits on that library: a tuple, or a dict of them by dtype.
+        contract: What the kernel does on purpose.
+
+    Raises:
+        UsageError: A name is unknown, or one of these dtypes has such a kernel already.
+
+    Example:
+        >>> register_kernel("neg", place="cpu", dtypes=["float64", "float32"], forward=lambda x: -x)
     """
     operator = get_operator(op_type)
     if library is not None and library not in LIBRARIES:
@@ -181,7 +221,13 @@ def register_kernel(
 
 
 def get_operator(op_type: str) -> Operator:
-    """The registered operator of that name. Installed extensions are searched if it is not yet known."""
+    """The registered operator of that name. Installed extensions are searched if it is not yet known.
+
+    It has the arguments of `register_operator` as attributes, and a list of its `kernels`.
+
+    Raises:
+        UsageError: There is none.
+    """
     if op_type not in _OPERATORS:
         load_extensions()
     if op_type not in _OPERATORS:
@@ -190,7 +236,7 @@ def get_operator(op_type: str) -> Operator:
 
 
 def operators() -> list[Operator]:
-    """Every operator that is registered or installed."""
+    """Every operator that is registered or installed, each as `get_operator` returns it."""
     load_extensions()
     return list(_OPERATORS.values())
 

@@ -14,7 +14,12 @@ Version = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Place:
-    """A registered kind of place, and which of its devices."""
+    """Where a kernel runs, such as `Place("cuda", 1)`. Its text, "cuda:1", serves wherever a place does.
+
+    Attributes:
+        name: "cpu", "cuda", or the name of a registered place.
+        index: Which of its devices.
+    """
 
     name: str
     index: int = 0
@@ -53,10 +58,18 @@ LIBRARIES: dict[str, Library] = {}
 def register_place(
     name: str, *, framework: str, devices: Callable[[], Sequence[str]], selected_by: str | None = None
 ) -> None:
-    """Add a place whose kernels take the arrays of `framework`.
+    """Add a device or back end, which kernels and tests then name as their place.
 
-    `devices` returns a description of each device, or raises `Unsupported` with the reason that there is
-    none. A place with `selected_by` runs only the tests whose attributes set that name to True.
+    Args:
+        name: For `places`, test ids and the command line.
+        framework: The name of the adapter for its arrays: see `register_framework`.
+        devices: Returns a description of each device, or raises `Unsupported` with the reason that there is
+            none. It is not called until a test needs the place.
+        selected_by: An attribute's name. The place then runs the tests that set it to True, and no others.
+            The attribute never reaches a kernel.
+
+    Example:
+        >>> register_place("acme", framework="acme", devices=list_cards, selected_by="use_acme")
     """
     PLACES[name] = PlaceKind(name, framework, cache(devices), selected_by)
 
@@ -64,10 +77,17 @@ def register_place(
 def register_library(
     name: str, *, place: str, version: Callable[[], Version], selected_by: str | None = None
 ) -> None:
-    """Add a library that kernels on `place` may need.
+    """Add a library that kernels may need, and whose version `register_kernel` can then limit.
 
-    `version` returns the version of the loaded library, or raises `Unsupported` with the reason that it
-    cannot be loaded. The attribute `selected_by` chooses it (True) or rules it out (False).
+    Args:
+        name: For `register_kernel(library=...)`, reports and `--optest-require`.
+        place: Where its kernels run.
+        version: Returns the loaded library's version as a tuple, or raises `Unsupported` with the reason that
+            it cannot be loaded.
+        selected_by: The name of an attribute that chooses it (True) or rules it out (False).
+
+    Example:
+        >>> register_library("acmeDNN", place="acme", version=lambda: (3, 2), selected_by="use_acmednn")
     """
     LIBRARIES[name] = Library(name, place, version, selected_by)
 
@@ -89,7 +109,12 @@ def as_place(place: Place | str) -> Place:
 
 
 def require_place(place: Place | str) -> Place:
-    """Return the place if this machine has it; raise `Unsupported` with the reason if not."""
+    """The `Place`, if this machine has it. `require_place("cuda")` skips a test where there is no GPU.
+
+    Raises:
+        Unsupported: It is missing here. The message gives the reason.
+        UsageError: No place of that name is registered.
+    """
     place = as_place(place)
     count = len(place_kind(place.name).devices())
     if place.index >= count:

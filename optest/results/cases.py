@@ -27,30 +27,52 @@ _TABLES = ("inputs", "attrs", "sizes", "drawn")
 
 @dataclass(frozen=True)
 class Choice:
-    """Stands for the value at `index` of an attribute's `OneOf`, where a file cannot hold that value."""
+    """Stands for the value at `index` of an attribute's `OneOf`, where a file cannot hold that value.
+
+    For `attrs = {"activation": OneOf(relu, gelu)}`, a case with gelu has `{"activation": Choice(1)}`.
+    """
 
     index: int
 
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """One call of a declared class's op, to run with `cls.replay(case)` or to keep with `case.save(path)`."""
+    """One call of a declared class's op, to run with `cls.replay(case)` or to keep with `case.save(path)`.
+
+    Attributes:
+        inputs: By name, as the op takes them but with NumPy arrays; then a module's parameters and buffers.
+        attrs: One that is left out has the value that the class declares. See also `Choice`.
+        check: "output", "grad" or "double_grad".
+        seed: For the cotangents, `prepare` and a random op.
+        sizes: For `prepare`, and for a module's constructor.
+        drawn: The inputs that `prepare` was given, from which other values are made.
+
+    Example:
+        >>> TestSoftmax.replay(Case({"x": np.zeros((1, 33), "float16")}, check="grad"), place="cpu")
+    """
 
     inputs: Mapping[str, Any]
-    """As the op takes them, with NumPy arrays, and then a module's parameters and buffers."""
     attrs: Mapping[str, Any] = field(default_factory=dict)
-    """An attribute that is left out has the value that the class declares."""
     check: str = "output"
-    """"output", "grad" or "double_grad"."""
     seed: int = 0
-    """For the cotangents, `prepare` and a random op."""
     sizes: Mapping[str, int] = field(default_factory=dict)
-    """For `prepare`, and for a module's constructor."""
     drawn: Mapping[str, Any] = field(default_factory=dict)
-    """The inputs that `prepare` was given, from which other values are made."""
 
     def save(self, path: str | PathLike[str]) -> Path:
-        """Write a zip archive of `case.json` and each array's bytes, little-endian and row-major."""
+        """Write this case as a zip archive with no pickle in it, which later releases will open.
+
+        In version 2 of the format, `0.bin`, `1.bin` and so on hold each array's bytes, row-major and
+        little-endian. `case.json` has `format` ("optest-case"), `version`, `check` and `seed`; `inputs`,
+        `attrs`, `sizes` and `drawn`, by name; and `arrays`, with a `dtype` and a `shape` for each.
+
+        There `{"array": 0}`, `{"list": [...]}`, `{"tuple": [...]}`, `{"dict": [[key, value], ...]}`,
+        `{"padded": [values, where]}` and `{"float": "inf"}` stand for those values. `{"choice": 2}` is the
+        third value of a `OneOf`, and -1 the class's own. In version 1, `inputs` is a list of each array's
+        `name`, `dtype` and `shape`.
+
+        Raises:
+            UsageError: A value is none of these, or the arrays come to more than 4 GiB.
+        """
         return _write(Path(path), self._archive())
 
     def save_in(self, folder: str | PathLike[str], stem: str) -> Path:
@@ -94,7 +116,14 @@ def _write(path: Path, archive: bytes) -> Path:
 
 
 def load_case(path: str | PathLike[str]) -> Case:
-    """Read a saved case. Nothing in the file is run."""
+    """Read the case that a failure or `Case.save` wrote. Nothing in the file is run.
+
+    Raises:
+        UsageError: The file is missing, damaged, over 4 GiB unpacked, or from a later release.
+
+    Example:
+        >>> x = load_case(".optest/cases/TestSoftmax-output-float16-3f2a9c01de.optest").inputs["x"]
+    """
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:

@@ -19,24 +19,30 @@ from .patterns import describe_pattern, error_map
 
 @dataclass(frozen=True)
 class Finding:
-    """One fault. The figures are filled in where it lies in an array's values."""
+    """One fault, from `KernelError.findings`.
+
+    Attributes:
+        kind: "values", "shape", "dtype", "place", "missing", "subgradient", "overwritten", "out of bounds",
+            "unrepeatable", "frequencies", "schema", "exception" or "tolerance".
+        subject: What is wrong, such as "output 0" or "the gradient of x".
+        complaint: The rest of a sentence that starts with the subject.
+        hazard: "first call", "redraws" (an error that lasts), or a name that `Contract(skip=...)` takes.
+        wrong, total: For wrong values, how many elements are over their limit, and out of how many.
+        index, actual, expected, limit: The worst element, its two values, and the error that was allowed.
+        pattern: What the errors have in common, in words.
+        cause: What the kernel raised.
+    """
 
     kind: str
-    """"values", "shape", "dtype", "place", "missing", "subgradient", "overwritten", "out of bounds",
-    "unrepeatable", "frequencies", "schema", "exception" or "tolerance"."""
     subject: str
-    """What is wrong, such as "output 0" or "the gradient of x"."""
     complaint: str
-    """The rest of a sentence that starts with the subject."""
     hazard: str = "first call"
-    """"first call", "redraws" (an error that lasts), or a name that `Contract(skip=...)` takes."""
     circumstance: str = ""
     remedy: str = ""
     wrong: int = 0
     total: int = 0
     shape: tuple[int, ...] = ()
     index: tuple[int, ...] | None = None
-    """Of the worst element, which the next four describe."""
     actual: Any = None
     expected: Any = None
     limit: float = 0.0
@@ -45,7 +51,6 @@ class Finding:
     pattern: str = ""
     error_map: list[list[float]] | None = field(default=None, repr=False)
     cause: BaseException | None = field(default=None, repr=False, compare=False)
-    """What the kernel raised."""
 
 
 class Fault(Exception):

@@ -15,7 +15,20 @@ from .settings import Settings, settings
 
 
 class KernelError(AssertionError):
-    """The kernel is wrong. `findings` holds each fault as data."""
+    """The kernel is wrong. It is an `AssertionError`, so any test runner counts it as a failure.
+
+    The message gives the inputs, the worst element, any pattern in the errors, and how to run the case again.
+    If the kernel raised, its exception is the `__cause__`.
+
+    Attributes:
+        findings: A `Finding` for each fault, which holds the same as data.
+
+    Example:
+        >>> with pytest.raises(KernelError) as caught:
+        ...     check_output(np.sin, (x,), reference=np.cos)
+        >>> caught.value.findings[0].kind
+        'values'
+    """
 
     __module__ = "optest"
 

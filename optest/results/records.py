@@ -8,7 +8,25 @@ from typing import Literal
 
 @dataclass
 class Record:
-    """One check of one operator in one dtype on one place. Functions return it when the check passes."""
+    """One check of one operator in one dtype on one place. Functions return it when the check passes.
+
+    Attributes:
+        operator, check, place, dtype, library: What ran.
+        status, message: How it ended, and the failure or the reason for a skip.
+        tolerance_used: The errors as a share of their limit: over 1 fails. It may be infinite.
+        resolution: For a pass, about the smallest relative error that would have failed, were it the same in
+            every element of a result. Of several results the bluntest counts, and of cases the sharpest.
+        loosened: Each tolerance of yours that is wider than the default, and each contract field in force.
+        notes: What the check could not cover, as sentences.
+        cases: Generated cases by outcome: "passed", "uninformative", "out of domain" and "unsupported".
+        runs: Calls of the kernel and of its reference, forward and backward.
+        error_map: For a failure, error over limit across the first failing array, in at most 48 by 96 cells.
+        layers: For two modules, the share of its limit that each paired submodule used, by name.
+
+    Example:
+        >>> record = check_output(np.square, (x,), reference=lambda x: x * x)
+        >>> assert record.tolerance_used < 0.5 and not record.loosened
+    """
 
     operator: str
     check: Literal["output", "grad", "double_grad", "fuzz", "close"]
@@ -17,24 +35,14 @@ class Record:
     library: str | None = None
     status: Literal["passed", "failed", "skipped"] = "passed"
     message: str = ""
-    """The failure, or the reason for the skip."""
     tolerance_used: float = 0.0
-    """The errors as a share of their limit: over 1 fails. It may be infinite."""
     loosened: list[str] = field(default_factory=list)
-    """Each tolerance of the caller's that is wider than the default, and each contract field in force."""
     notes: list[str] = field(default_factory=list)
-    """What the check could not cover, as sentences."""
     cases: dict[str, int] = field(default_factory=dict)
-    """Generated cases by outcome: "passed", "uninformative" and "out of domain"."""
     runs: int = 0
-    """Calls of the kernel and of its reference, forward and backward."""
     error_map: list[list[float]] | None = None
-    """For a failure, error over limit across the first failing array, pooled to at most 48 by 96 cells."""
     resolution: float | None = None
-    """For a pass, about the smallest relative error that would have failed, were it the same in every element
-    of a result. Of several results the bluntest counts, and of generated cases the sharpest."""
     layers: dict[str, float] = field(default_factory=dict)
-    """For two modules: the share of its limit that each paired submodule used, by name."""
 
     def count(self, tolerance_used: float, loosened: list[str], resolution: float | None = None) -> None:
         self.tolerance_used = max(self.tolerance_used, tolerance_used)

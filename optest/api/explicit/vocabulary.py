@@ -3,27 +3,31 @@
 import unittest
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, TypeVar
+from typing import Any, TypedDict, TypeVar
 
 from ...numerics.errors import UsageError
 from ...registry.places import Place
 
 Class = TypeVar("Class", bound=type)
 
-EXECUTOR_KEYWORDS = (
-    "check_dygraph",
-    "check_eager",
-    "check_pir",
-    "check_pir_onednn",
-    "check_prim",
-    "check_prim_pir",
-    "only_check_prim",
-    "check_cinn",
-    "check_auto_parallel",
-    "check_symbol_infer",
-    "inplace_atol",
-)
-"""They choose among Paddle's executors, and mean nothing here."""
+
+class Executors(TypedDict, total=False):
+    """These keywords choose among Paddle's executors, and mean nothing here."""
+
+    check_dygraph: bool
+    check_eager: bool
+    check_pir: bool
+    check_pir_onednn: bool
+    check_prim: bool
+    check_prim_pir: bool
+    only_check_prim: bool
+    check_cinn: bool
+    check_auto_parallel: bool
+    check_symbol_infer: bool
+    inplace_atol: float | None
+
+
+EXECUTOR_KEYWORDS = tuple(Executors.__annotations__)
 
 
 class _PlaceClass(type):
@@ -63,7 +67,10 @@ class OneDNNPlace(Place, metaclass=_PlaceClass):
 
 
 def skip_check_grad_ci(reason: str) -> Callable[[Class], Class]:
-    """Mark a class as having no gradient check on purpose. The report gives the reason."""
+    """Mark a class as having no gradient check on purpose. The report gives the reason.
+
+    For example, `@skip_check_grad_ci(reason="It is used only in inference.")`.
+    """
     if not isinstance(reason, str) or not reason.strip():
         raise UsageError('skip_check_grad_ci needs a reason: write @skip_check_grad_ci(reason="...").')
 
@@ -79,6 +86,7 @@ class OpTestTool:
 
     @staticmethod
     def skip_if(condition: object, reason: str) -> Callable[[Any], Any]:
+        """Skip it where `condition` is true."""
         return unittest.skipIf(condition, reason)
 
     @staticmethod
