@@ -121,10 +121,10 @@ def after_backward(outputs: Sequence[Any], receive: Callable[[list[Array]], None
     # A view that is later changed in place loses its hooks, as a Linear's output does before a ReLU.
     for k, y in enumerate(outputs):
         if needs_grad(y) and y._base is not None and y._base.grad_fn and y._base.dtype == y.dtype:
-            handles.append(y._base.register_hook(partial(keep_part, k, _viewer(y))))
+            handles.append(y._base.register_hook(partial(keep_part, k, viewer(y))))
 
 
-def _viewer(view: Array) -> Callable[[Array], Array]:
+def viewer(view: Array) -> Callable[[Array], Array]:
     """From a tensor like the base of `view` to the same part of it. It keeps no tensor alive."""
     strides = view._base.stride()
     part = view.shape, view.stride(), view.storage_offset() - view._base.storage_offset()

@@ -109,9 +109,30 @@ def test_the_backward_is_judged_on_the_real_cotangent():
         optest.replay(saved(caught.value), Clipped.apply, reference=scaled)
 
 
-def test_an_op_that_cuts_the_gradient_is_reported(caplog):
-    watch(lambda x: 2 * x.detach(), reference=scaled)(X.clone().requires_grad_())
-    assert any("has no backward to check" in message for message in caplog.messages)
+@pytest.mark.parametrize("others", [lambda x: [], lambda x: [x.tanh()]])
+def test_an_op_that_cuts_a_gradient_fails_unless_the_reference_does(others):
+    def cutting(x):
+        return 2 * x.detach(), *others(x)
+
+    def reference(x):
+        return 2 * x, *others(x)
+
+    x = X.clone().requires_grad_()
+    with pytest.raises(KernelError, match="gradient of x is None through output 0") as caught:
+        watch(cutting, reference=reference)(x)
+    with pytest.raises(KernelError, match="gradient of x"):
+        optest.replay(saved(caught.value), cutting, reference=reference)
+    watch(cutting, reference=cutting)(x)
+    watch(lambda x: x.detach().sign(), reference=torch.sign)(x)
+    with torch.no_grad():
+        watch(cutting, reference=reference)(x)
+
+
+def test_every_item_of_a_list_counts_in_a_signature(checks):
+    watched, many = watch(np.concatenate, reference=np.concatenate, contract=Contract(contiguous=True)), 17
+    for last in (2, 2, 3):
+        watched([np.arange(2.0)] * many + [np.arange(last + 0.0)])
+    assert len(checks) == 2
 
 
 def test_a_cotangent_of_zeros_does_not_pass_a_wrong_backward():

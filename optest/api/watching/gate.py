@@ -16,8 +16,6 @@ MOST_SHAPES = 256
 """A decoder meets a new length at each step. Past this many, only the rate chooses calls."""
 MOST_SETTINGS = 8
 """For each set of shapes. A step's number, or a learning rate, is another at each call."""
-_MOST_ITEMS = 16
-"""Of a list. The rest count only by their number."""
 _SOME_WEIGHTS = 2
 """From each end of a module's. They show that it has been converted, frozen or thawed."""
 _SETTINGS = frozenset(
@@ -71,7 +69,7 @@ def _describe(values: Iterable[Any], shapes: list[Hashable], settings: list[Hash
         else:
             items = _items(value)
             shapes.append(len(items))
-            _describe(items[:_MOST_ITEMS], shapes, settings)
+            _describe(items, shapes, settings)
 
 
 def _items(container: Any) -> list[Any]:
