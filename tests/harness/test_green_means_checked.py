@@ -19,6 +19,7 @@ from optest import (
     check_grad,
     check_output,
 )
+from optest.results.settings import settings
 
 from ..faults.planted import sample
 from .declaring import call, declare, failure
@@ -255,6 +256,16 @@ def test_tolerance_used_is_steady_and_follows_the_error():
 
     exact = [used(seed, 0) for seed in range(6)]
     assert max(exact) < 1.1 * min(exact) and used(0, 1) > 1.3 * max(exact)
+
+
+def test_tolerance_used_is_steady_in_a_declared_class(monkeypatch):
+    def used(seed):
+        monkeypatch.setattr(settings, "seed", seed)
+        return call(declared, "test_output[cpu-float16]").tolerance_used
+
+    declared = declare(np.square, lambda x: x * x, VECTOR, dtypes=["float16"])
+    shares = [used(seed) for seed in range(4)]
+    assert max(shares) < 1.2 * min(shares)
 
 
 def test_the_first_call_gets_what_the_user_gave():

@@ -1,8 +1,8 @@
 """Runs a declaration's cases on one place in one dtype."""
 
 import warnings
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -41,6 +41,11 @@ from .signatures import laid_out
 from .storing import saved_lines
 
 _PERIOD, _RESULT_ELEMENTS = 251, 2**18
+
+
+def _breadth(draft: Draft) -> tuple[bool, list[int]]:
+    """Greatest for the case with ordinary values whose shortest axis is longest."""
+    return not draft.recipes, sorted(draft.sizes.values())
 
 
 class Runner:
@@ -120,6 +125,7 @@ class Runner:
             return failure
         _, *drafts = planned(self.space, self.dtype, seed, check != "output", self.finite, self.few_shapes)
         oversized: list[Mapping[str, int]] = []
+        broadest = max(drafts, key=_breadth, default=None)
         for done, draft in enumerate(drafts):
             show_progress(f"{check} cases", done, len(drafts))
             if any(all(draft.sizes[name] >= size for name, size in big.items()) for big in oversized):
@@ -127,7 +133,8 @@ class Runner:
                     f"Larger sizes were left out once the outputs passed {_RESULT_ELEMENTS:,} elements."
                 )
                 continue
-            attempt = self.tried(draft, check)
+            with self._measuring() if draft is broadest and not draft.recipes else nullcontext():
+                attempt = self.tried(draft, check)
             if attempt.findings:
                 return self.reduced(draft, check, attempt)
             most = max(_RESULT_ELEMENTS, 8 * self.space.elements(draft))
@@ -145,6 +152,17 @@ class Runner:
         if failure := self._with_every_listed(check, seed) or self._past_launch_limits(check, seed):
             return failure
         return self.conclusion()
+
+    @contextmanager
+    def _measuring(self) -> Iterator[None]:
+        """Take `tolerance_used` from this case. That of the first, small one can double with the seed."""
+        record = self.record
+        used, resolution = record.tolerance_used, record.resolution
+        # A bound of the user's is used by every case. Rounding is measured while there is no resolution.
+        if all(self.declaration[name] is None for name in ("rtol", "atol", "max_ulp")):
+            record.tolerance_used, record.resolution = 0.0, None
+        yield
+        record.count(record.tolerance_used or used, [], resolution)
 
     def _with_every_listed(self, check: str, seed: int) -> Outcome | None:
         """The plan leaves large cases out, but not one that the class asks for."""
