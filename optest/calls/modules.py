@@ -11,6 +11,22 @@ from ..numerics.errors import UsageError
 from .trees import flatten
 
 
+class Scope:
+    """Open round a module's forward and its backward."""
+
+    def __init__(self, slots: Slots, remembers: bool) -> None:
+        """With `remembers`, the module keeps what it caches from call to call."""
+        self._slots, self._remembers = slots, remembers
+        self._kept: Attributes = []
+
+    def __call__(self) -> AbstractContextManager[None]:
+        return self._slots.borrowed(self._kept if self._remembers else [])
+
+    def keeping_weights(self) -> AbstractContextManager[None]:
+        """Round another forward. A checkpoint of the first reads the weights again, and must find its own."""
+        return self._slots.keeping_weights()
+
+
 class ModuleFunction:
     """Calls a module, or its method, with the inputs that `paired` names in the place of its own tensors."""
 
@@ -21,13 +37,9 @@ class ModuleFunction:
         self.target, self.paired, self._positional, self._is_op = target, paired, positional, is_op
         self.module = module_of(target)
         self._slots, self._buffers = Slots(self.module), set(buffers_by_name(self.module))
-        self._kept: Attributes = []
+        self.scope = Scope(self._slots, remembers=is_op)
         self.__name__ = type(getattr(self.module, "_orig_mod", self.module)).__name__
         self.__signature__ = inspect.signature(forward_of(target))
-
-    def scope(self) -> AbstractContextManager[None]:
-        """Open round a forward and its backward. Only the op keeps what it caches from call to call."""
-        return self._slots.borrowed(self._kept if self._is_op else [])
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         given, taken = (

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -17,6 +17,7 @@ from ..numerics.dtypes import COMPLEX128, FLOAT64, as_dtype, is_inexact, with_pr
 from ..numerics.rounding import Origin, Run, active_run
 from ..results.records import Record
 from .memory import zeros
+from .modules import Scope
 
 NewArray = Callable[[tuple[int, ...], np.dtype], Array]
 Flat = Callable[[Sequence[Array], NewArray], Sequence[Array]]
@@ -59,7 +60,7 @@ class Routine:
     overwrites: bool = False
     hosted: frozenset[int] = frozenset()
     """The arguments that stay on the host beside a device's. They count from the end, as in a backward."""
-    scope: Callable[[], AbstractContextManager[object]] | None = None
+    scope: Scope | None = None
     """Open round each run."""
     absent: set[int] = field(default_factory=set)
     """The results of a backward that were None in some run, and were taken for zeros."""
@@ -162,7 +163,8 @@ class Routine:
 
             def interrupted(*varied: Array) -> Sequence[Array]:
                 results = forward(*varied)
-                way.between()  # type: ignore[misc]
+                with self.scope.keeping_weights() if self.scope else nullcontext():
+                    way.between()  # type: ignore[misc]
                 return results
 
             vjp = self.framework.modes.vjp_twice if way.twice else self.framework.vjp

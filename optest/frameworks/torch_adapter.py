@@ -14,7 +14,7 @@ from .compilers import always_compiled
 from .gate import Gate
 from .streams import held
 from .torch_allocations import Allocations
-from .torch_autograd import custom_rules, vjp
+from .torch_autograd import custom_rules, is_checkpoint, vjp
 from .torch_modes import TorchModes, side_stream
 from .torch_storage import placed
 
@@ -71,7 +71,7 @@ class Adapter(Framework):
         return vjp(function, inputs, cotangents)
 
     def custom_rules(self, function: Callable[..., Sequence[Array]], inputs: Sequence[Array]) -> set[object]:
-        return custom_rules(function, inputs)
+        return {rule for rule in custom_rules(function, inputs) if not is_checkpoint(rule)}
 
     def wants_grad(self, array: Array) -> bool:
         return array.requires_grad

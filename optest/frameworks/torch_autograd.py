@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import CheckpointFunction
 
 from .base import Array
 from .modes import Function
@@ -55,7 +56,21 @@ def _nodes(outputs: Sequence[Array]) -> set[Any]:
         if (node := pending.pop()) is not None and node not in nodes:
             nodes.add(node)
             pending += [earlier for earlier, _ in node.next_functions]
+            if is_checkpoint(type(node)):
+                pending += [getattr(y, "grad_fn", None) for y in _recomputed(node)]
     return nodes
+
+
+def is_checkpoint(rule: Any) -> bool:
+    """A reentrant one, which hides the rules inside it and has no derivative of its own."""
+    return getattr(rule, "_forward_cls", None) is CheckpointFunction
+
+
+def _recomputed(node: Any) -> Sequence[Any]:
+    saved = dict(zip(node.tensor_indices, node.saved_tensors, strict=True))
+    with torch.enable_grad():
+        outputs = node.run_function(*(saved.get(k, x) for k, x in enumerate(node.inputs)))
+    return outputs if isinstance(outputs, tuple | list) else [outputs]
 
 
 class _Seeded(torch.autograd.Function):

@@ -60,6 +60,8 @@ class Tap:
             else:
                 hook = partial(_note_inner_backward, weakref.ref(self), (id(node), slot))
                 self._handles.append(node.register_prehook(hook))
+        # A leaf's node, and the hook on it, last only while something holds it.
+        self._leaves = [node for x, _, node, _ in self._before.values() if x.is_leaf]
         self._before = {}
         self._start(None, len(outputs))
         self._detach = weakref.finalize(self, _remove, self._handles)
@@ -67,6 +69,7 @@ class Tap:
     def flow(self) -> Flow:
         """Once a backward through the call is over."""
         self._detach()
+        self._leaves.clear()
         mixed = self._mixed | self._bypassed
         gradients = {
             k: self._sent.get(edge)

@@ -55,9 +55,12 @@ def is_saved(module: Any, buffer: str) -> bool:
 
 
 def submodules_by_name(module: Any) -> dict[str, Any]:
-    """Without the module itself. Of a compiled module and the one that it wraps, the name is the first's."""
+    """Without the module itself. A shared one has each of its names.
+
+    Of a compiled module and the one that it wraps, the name is the first's.
+    """
     found: dict[str, Any] = {}
-    for name, part in module.named_modules():
+    for name, part in module.named_modules(remove_duplicate=False):
         found.setdefault(f"{name}.".replace(_COMPILED, "")[:-1], part)
     del found[""]
     return found
@@ -152,6 +155,13 @@ class Slots:
 
     def read(self) -> dict[str, Array]:
         return {name: getattr(owner, table).get(key) for name, owner, table, key in self._places}
+
+    @contextmanager
+    def keeping_weights(self) -> Iterator[None]:
+        before = [(owner, dict(owner._parameters)) for owner in self._modules]
+        yield
+        for owner, weights in before:
+            owner._parameters.update(weights)
 
     @contextmanager
     def borrowed(self, kept: Attributes) -> Iterator[None]:

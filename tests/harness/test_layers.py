@@ -327,3 +327,55 @@ def test_a_modules_own_weights_are_given_no_gaps():
     model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8))
     x = torch.randn(6, 8, generator=torch.Generator().manual_seed(0))
     assert check_grad(model, (x,), reference=copy.deepcopy(model)).status == "passed"
+
+
+def steep_tanh(x):
+    return 2 * x.tanh() - x.tanh().detach()
+
+
+class Reentrant(nn.Sequential):
+    def forward(self, x):
+        return torch.utils.checkpoint.checkpoint(super().forward, x, use_reentrant=True)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize(
+    ("function", "kind"),
+    [(torch.tanh, Reentrant), (steep_tanh, nn.Sequential), (lambda x: x.detach().tanh(), nn.Sequential)],
+)
+def test_layers_in_reentrant_checkpoints_are_judged(function, kind):
+    def model(kind, function):
+        return kind(nn.Linear(16, 16), kind(Branch(Apply(function))))
+
+    op, reference, x = model(Reentrant, function), model(kind, torch.tanh), pair()[2]
+    # Such a checkpoint truly gives its weights no gradient unless its input needs one.
+    contract = optest.Contract(skip="some gradients")
+    if function is torch.tanh:
+        assert len(check_grad(op, (x,), reference=reference, contract=contract).layers) == 5
+    else:
+        layer, message = failure(check_grad, op, reference, x, contract=contract)
+        assert layer == "1.0.layers.0" and "too:" not in message
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+def test_a_checkpoint_hides_no_backward_that_op_and_reference_share():
+    class Steep(Overwriting):
+        backward = staticmethod(lambda ctx, grad: 3 * grad * ctx.saved_tensors[0])
+
+    model = Reentrant(Apply(Steep.apply))
+    failure(check_grad, model, copy.deepcopy(model), pair()[2][0], layers=False)
+
+
+def test_a_layer_that_the_reference_shares_is_paired_under_each_name():
+    op, act = nn.Sequential(Apply(torch.tanh), Apply(steep_tanh)), nn.Tanh()
+    assert failure(check_grad, op, nn.Sequential(act, act), pair()[2])[0] == "1"
+
+
+@CHECKS
+def test_a_late_call_of_a_shared_layer_is_named(check, monkeypatch):
+    def model(act):
+        return nn.Sequential(act, act, nn.Sequential(Apply(lambda x: 100 * x), act))
+
+    monkeypatch.setattr("optest.api.layers.recording.EARLY_CALLS", 1)
+    op, reference = model(Apply(lambda x: x.clamp(max=10))), model(Apply(lambda x: x + 0))
+    assert failure(check, op, reference, pair()[2])[0] == "0"

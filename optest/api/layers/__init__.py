@@ -17,7 +17,7 @@ from ..real.snapshot import described
 from ..real.storing import saved_lines
 from .blame import Blame, Wrong
 from .pairs import Pair, paired_layers
-from .recording import MOST_CALLS, Recording
+from .recording import EARLY_CALLS, Recording
 
 _SHOWN = 3
 """Findings of one layer, and other wrong layers. A fault in a model spoils a hundred gradients."""
@@ -94,8 +94,8 @@ def _note_gaps(op: Any, pairs: Mapping[str, Pair], counts: Mapping[str, int], re
     for name, part in {name_of(op): op, **submodules_by_name(op)}.items():
         if runs_compiled(part) and submodules_by_name(part):
             record.note(f"The compiled code of {name} was judged as a whole, and its layers uncompiled.")
-    if many := [name for name in pairs if counts.get(name, 0) > MOST_CALLS]:
-        record.note(f"Only the first {MOST_CALLS} calls of {_listed(many)} were judged alone.")
+    if many := [name for name in pairs if counts.get(name, 0) > EARLY_CALLS]:
+        record.note(f"Only the first {EARLY_CALLS} calls of {_listed(many)} were judged alone.")
 
 
 def _naming(wrongs: list[Wrong], pairs: Mapping[str, Pair], whole: Sequence[Finding], seed: int) -> Outcome:

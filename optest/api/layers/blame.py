@@ -49,7 +49,9 @@ class Blame:
 
     def inside_failure(self, calls: Sequence[LayerCall], check: str) -> list[Wrong]:
         """For a parent whose layers all pass. A wrong output spoils the gradients of the layers after it."""
-        return [] if check == "output" else self.among(calls, "output") or self._cutting(calls)
+        if (wrongs := self._late(calls, check)) or check == "output":
+            return wrongs
+        return self.among(calls, "output") or self._late(calls, "output") or self._cutting(calls)
 
     def despite_pass(self, wrongs: list[Wrong], parent: Callable[[], list[Finding]]) -> list[Wrong]:
         """Depth hides a fault; but one name may also cover other work, as in a fused layer and an identity.
@@ -69,8 +71,23 @@ class Blame:
         for name, share in shares.items():
             self.record.layers[name] = max(share, self.record.layers.get(name, 0))
 
+    def _late(self, calls: Sequence[LayerCall], check: str) -> list[Wrong]:
+        """The first that is wrong of those that were put off. A layer that passed vouches for its own."""
+        for call in calls:
+            if call.is_late and call.snapshot:
+                wrongs = self._alone(call, check, [])
+            else:
+                wrongs = [] if call.snapshot else self._late(call.inner, check)
+            if wrongs:
+                return wrongs
+        return []
+
     def _within(self, call: LayerCall, check: str) -> list[Wrong]:
         inner = self.among(call.inner, check)
+        return inner if call.is_late else self._alone(call, check, inner)
+
+    def _alone(self, call: LayerCall, check: str, inner: list[Wrong]) -> list[Wrong]:
+        """`inner` are the wrong layers inside it."""
         if call.snapshot is None or (inner and all(map(self._is_settled, inner))):
             return inner
         if check != "output" and not call.snapshot.cotangents and (inner or not call.owes_gradient):

@@ -23,7 +23,10 @@ def paired_layers(op: Any, reference: Any) -> dict[str, Pair]:
     """Those with one name and the same weights. Where one side fuses several, only their parent has both."""
     theirs, whole = submodules_by_name(reference), _counterparts(op, reference)
     pairs = {name: Pair(own, theirs[name]) for name, own in submodules_by_name(op).items() if name in theirs}
-    return {name: pair for name, pair in pairs.items() if takes_hooks(pair.op) and _agrees(pair, whole)}
+    pairs = {name: pair for name, pair in pairs.items() if takes_hooks(pair.op) and _agrees(pair, whole)}
+    # A call does not show by which of its names a shared layer was reached.
+    first = {id(pair.op): name for name, pair in reversed(pairs.items())}
+    return {name: pair for name, pair in pairs.items() if first[id(pair.op)] == name}
 
 
 @contextmanager

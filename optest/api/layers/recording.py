@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from ...calls.call import Call
+from ...calls.routine import Flat, NewArray
 from ...calls.trees import flatten, named_leaves, whole_name
 from ...checks.gradient.cotangents import cotangents_for
 from ...frameworks import Array, framework_of
@@ -21,8 +22,10 @@ from ..real.bound import Bound
 from ..real.snapshot import Snapshot, by_name
 from .pairs import Pair
 
-MOST_CALLS = 16
-"""Of one layer. A recurrent cell has thousands, and each is kept in memory."""
+EARLY_CALLS = 16
+"""Of one layer, that are always judged. A recurrent cell has thousands."""
+_MOST_CALLS = 256
+"""Of one layer, that are kept in memory in case a parent fails."""
 
 
 @dataclass(eq=False)
@@ -32,6 +35,10 @@ class LayerCall:
     """None where the call cannot be judged by itself: it takes or gives no array, or is one too many."""
     inner: list["LayerCall"] = field(default_factory=list)
     """The calls that it made."""
+    is_late: bool = False
+    """It comes after the layer's early calls."""
+    is_tracked: bool = False
+    """Gradients were on, as they are not in the first run of a reentrant checkpoint."""
     dtypes: list[Any] = field(default_factory=list)
     """Of its outputs."""
     cuts_gradient: bool = False
@@ -44,8 +51,11 @@ class LayerCall:
 
 class Recording:
     def __init__(self, pairs: Mapping[str, Pair], bound: Bound) -> None:
-        self._open, self._all, self.counts = [LayerCall("")], list[LayerCall](), Counter[str]()
+        self._begin()
         call = bound.call
+        call = replace(
+            call, kernel=replace(call.kernel, function=partial(self._forward, call.kernel.function))
+        )
         # Hooks would make compiled code compile again, or be missed by it.
         with uncompiled(), call.kernel.framework.computing(call.kernel.device), ExitStack() as stack:
             stack.enter_context(seeded(call.seed % 2**32, call.kernel.device))
@@ -70,18 +80,35 @@ class Recording:
             for layer in cutting:
                 layer.owes_gradient = layer.name in reached
 
+    def _begin(self) -> None:
+        self._open, self._all, self.counts = [LayerCall("")], list[LayerCall](), Counter[str]()
+
+    def _forward(self, function: Flat, arrays: Values, new_array: NewArray) -> Values:
+        """Only the last counts: the backward of a reentrant checkpoint takes a second try."""
+        self._begin()
+        return function(arrays, new_array)
+
     def _enter(self, name: str, module: Any, args: Any, kwargs: Any) -> None:
-        self._open.append(layer := LayerCall(name))
-        if in_backward():  # A checkpointed layer runs again there.
-            return
-        self._open[-2].inner.append(layer)
-        self.counts[name] += 1
         inputs = by_name(module, args, kwargs)[0]
         leaves = {n: x for whole, tree in inputs.items() for n, x in named_leaves(whole, tree).items()}
         arrays = {n: x for n, x in leaves.items() if framework_of(x)}
-        if arrays and self.counts[name] <= MOST_CALLS:
+        if in_backward():  # A checkpointed layer runs again there.
+            layer = self._untracked(name, arrays) if tracks_gradients() else None
+            is_kept = layer is not None
+        else:
+            self.counts[name] += 1
+            self._open[-1].inner.append(layer := LayerCall(name, is_late=self.counts[name] > EARLY_CALLS))
+            if is_kept := bool(arrays) and self.counts[name] <= _MOST_CALLS:
+                self._all.append(layer)
+        self._open.append(layer or LayerCall(name))
+        if layer and is_kept:
             layer.snapshot, layer.live = Snapshot.before(module, args, kwargs, copy_weights=False), arrays
-            self._all.append(layer)
+            layer.is_tracked = tracks_gradients()
+
+    def _untracked(self, name: str, arrays: Mapping[str, Array]) -> LayerCall | None:
+        """The call that a reentrant checkpoint now repeats, this time for its backward."""
+        calls = (x for x in reversed(self._all) if x.name == name and x.snapshot and not x.is_tracked)
+        return next((x for x in calls if x.live.keys() == arrays.keys() and not _differing(x, arrays)), None)
 
     def _leave(self, module: Any, args: Any, returned: Any) -> None:
         layer, outputs = self._open.pop(), flatten(returned)
@@ -91,7 +118,7 @@ class Recording:
         absent, layer.dtypes = [y is None for y in outputs], [getattr(y, "dtype", None) for y in outputs]
         layer.snapshot = layer.snapshot.returning(outputs).with_terms(layer=layer.name, absent=absent)
         layer.cuts_gradient = bool(layer.snapshot.read.marked) and not any(map(needs_grad, outputs))
-        layer.owes_gradient = layer.cuts_gradient and tracks_gradients()
+        layer.owes_gradient = layer.cuts_gradient and layer.is_tracked
         after_backward(outputs, partial(_keep_cotangents, layer))
 
 
@@ -118,7 +145,12 @@ def _keep_cotangents(layer: LayerCall, cotangents: Values) -> None:
 def _note_overwritten(layer: LayerCall) -> None:
     live, layer.live = layer.live, {}
     if layer.snapshot:
-        arguments = layer.snapshot.read.arguments
-        before = dict(zip(arguments.names, arguments.args, strict=True))
-        changed = {whole_name(name) for name, x in live.items() if not same_bits(before[name], settled(x))}
-        layer.snapshot = layer.snapshot.with_terms(overwritten=sorted(changed))
+        layer.snapshot = layer.snapshot.with_terms(overwritten=sorted(_differing(layer, live)))
+
+
+def _differing(layer: LayerCall, arrays: Mapping[str, Array]) -> set[str]:
+    """The inputs for which `arrays` has other values than the call was given."""
+    assert layer.snapshot
+    arguments = layer.snapshot.read.arguments
+    before = dict(zip(arguments.names, arguments.args, strict=True))
+    return {whole_name(name) for name, x in arrays.items() if not same_bits(before[name], settled(x))}
