@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from .base import Array
-from .torch_programs import needs_grad, viewer
+from .torch_programs import needs_grad, nodes_made, viewer
 
 Edge = tuple[int, int]
 """A node's identity, and which of its gradients. To keep the node would keep the graph for ever."""
@@ -32,7 +32,7 @@ class Tap:
         """Made before the call. `inputs` need gradients, and no two are one tensor."""
         self._before = {k: (x, x._version, *_edge_of(x)) for k, x in inputs.items()}
         self._inputs = {(id(node), slot): k for k, (_, _, node, slot) in self._before.items()}
-        self._first_node = _next_node_number()
+        self._first_node = nodes_made()
         self._outlets: dict[Edge, tuple[int, Callable[[Array], Array]]] = {}
         self._linked, self._bypassed = set[Edge](), set[Edge]()
         self._handles: list[Any] = []
@@ -40,7 +40,7 @@ class Tap:
 
     def attach(self, outputs: Sequence[Any]) -> None:
         """Right after the call."""
-        made = range(self._first_node, _next_node_number())
+        made = range(self._first_node, nodes_made())
         ends = {k: y for k, y in enumerate(outputs) if needs_grad(y) and y.grad_fn}
         own = self._reached([(y.grad_fn, y.output_nr) for y in ends.values()], made)
         edges = [edge for node in own for edge in node.next_functions if edge[0]]
@@ -145,10 +145,6 @@ def _note_inner_backward(reference: "weakref.ref[Tap]", edge: Edge, _: Any) -> N
     """A reentrant checkpoint reaches its weights by a backward of its own."""
     if (tap := reference()) and tap._running:
         tap._mixed.add(edge)
-
-
-def _next_node_number() -> int:
-    return int(sys.modules["torch"]._C._autograd._get_sequence_nr())
 
 
 def _edge_of(x: Array) -> tuple[Any, int]:

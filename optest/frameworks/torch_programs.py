@@ -90,6 +90,11 @@ def tracks_gradients() -> bool:
     return "torch" in sys.modules and sys.modules["torch"].is_grad_enabled()
 
 
+def nodes_made() -> int:
+    """So far, by this thread. Each is a step of some backward, and has the count before it for its number."""
+    return int(sys.modules["torch"]._C._autograd._get_sequence_nr())
+
+
 def needs_grad(value: Any) -> bool:
     return getattr(value, "requires_grad", False) is True
 

@@ -379,3 +379,19 @@ def test_a_late_call_of_a_shared_layer_is_named(check, monkeypatch):
     monkeypatch.setattr("optest.api.layers.recording.EARLY_CALLS", 1)
     op, reference = model(Apply(lambda x: x.clamp(max=10))), model(Apply(lambda x: x + 0))
     assert failure(check, op, reference, pair()[2])[0] == "0"
+
+
+def test_a_trunk_is_judged_again_only_if_its_backward_has_steps_of_its_own(monkeypatch):
+    class Scaling(nn.Sequential):
+        def forward(self, ids):
+            return 2 * super().forward(ids)
+
+    def runs(kind, deeper):
+        monkeypatch.setattr("optest.api.layers.trunks._DEEPER", deeper)
+        torch.manual_seed(0)
+        model = nn.Sequential(kind(nn.Embedding(4, 8), nn.Tanh()))
+        record = check_grad(model, (torch.arange(4),), reference=copy.deepcopy(model), seed=0)
+        assert set(record.layers) == {"0", "0.0", "0.1"}
+        return record.runs
+
+    assert runs(nn.Sequential, 1) < runs(nn.Sequential, 16) and runs(Scaling, 1) == runs(Scaling, 16)

@@ -18,6 +18,7 @@ from ..real.storing import saved_lines
 from .blame import Blame, Wrong
 from .pairs import Pair, paired_layers
 from .recording import EARLY_CALLS, Recording
+from .trunks import covered_by_whole
 
 _SHOWN = 3
 """Findings of one layer, and other wrong layers. A fault in a model spoils a hundred gradients."""
@@ -62,7 +63,8 @@ def model_outcome(subject: Functions, bind: Bind, record: Record, layers: bool) 
             f"({one_line(error)}). To judge only the whole, give layers=False."
         ) from error
     _note_gaps(op, pairs, recording.counts, record)
-    blame = Blame(pairs, subject.contract, record, seed, [finding.hazard for finding in findings[:1]])
+    covered = covered_by_whole(recording.calls) if check == "grad" and not findings else []
+    blame = Blame(pairs, subject.contract, record, seed, [f.hazard for f in findings[:1]], covered)
     wrongs = blame.among(recording.calls, check)
     if findings:
         wrongs = wrongs or blame.inside_failure(recording.calls, check)

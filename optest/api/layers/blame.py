@@ -1,7 +1,7 @@
 """Finds the innermost layers that are wrong on their own inputs."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from ...calls.contract import Contract
@@ -43,6 +43,8 @@ class Blame:
     seed: int
     hazards: Sequence[str]
     """The one that the whole has failed, if any. Otherwise a layer need only do what its parent asks."""
+    covered: Collection[LayerCall] = ()
+    """Those that the whole has answered for, unless a layer inside is wrong."""
 
     def among(self, calls: Sequence[LayerCall], check: str) -> list[Wrong]:
         return [wrong for call in calls for wrong in self._within(call, check)]
@@ -84,6 +86,9 @@ class Blame:
 
     def _within(self, call: LayerCall, check: str) -> list[Wrong]:
         inner = self.among(call.inner, check)
+        if call in self.covered and not inner:
+            self.count({call.name: self.record.tolerance_used})
+            return []
         return inner if call.is_late else self._alone(call, check, inner)
 
     def _alone(self, call: LayerCall, check: str, inner: list[Wrong]) -> list[Wrong]:

@@ -13,7 +13,14 @@ from ...calls.trees import flatten, named_leaves, whole_name
 from ...checks.gradient.cotangents import cotangents_for
 from ...frameworks import Array, framework_of
 from ...frameworks.seeding import seeded
-from ...frameworks.torch_programs import after_backward, in_backward, needs_grad, tracks_gradients, uncompiled
+from ...frameworks.torch_programs import (
+    after_backward,
+    in_backward,
+    needs_grad,
+    nodes_made,
+    tracks_gradients,
+    uncompiled,
+)
 from ...frameworks.transfers import settled
 from ...numerics.arrays import Values, same_bits
 from ...numerics.errors import tolerated
@@ -39,6 +46,8 @@ class LayerCall:
     """It comes after the layer's early calls."""
     is_tracked: bool = False
     """Gradients were on, as they are not in the first run of a reentrant checkpoint."""
+    nodes: range = range(0)
+    """The numbers of the backward's steps that it made, with those of its layers."""
     dtypes: list[Any] = field(default_factory=list)
     """Of its outputs."""
     cuts_gradient: bool = False
@@ -97,7 +106,8 @@ class Recording:
             is_kept = layer is not None
         else:
             self.counts[name] += 1
-            self._open[-1].inner.append(layer := LayerCall(name, is_late=self.counts[name] > EARLY_CALLS))
+            layer = LayerCall(name, is_late=self.counts[name] > EARLY_CALLS, nodes=range(nodes_made(), 0))
+            self._open[-1].inner.append(layer)
             if is_kept := bool(arrays) and self.counts[name] <= _MOST_CALLS:
                 self._all.append(layer)
         self._open.append(layer or LayerCall(name))
@@ -112,6 +122,8 @@ class Recording:
 
     def _leave(self, module: Any, args: Any, returned: Any) -> None:
         layer, outputs = self._open.pop(), flatten(returned)
+        if not in_backward():
+            layer.nodes = range(layer.nodes.start, nodes_made())
         if layer.snapshot is None or not any(map(framework_of, outputs)):
             layer.snapshot = None
             return
