@@ -112,14 +112,14 @@ def after_backward(outputs: Sequence[Any], receive: Callable[[list[Array]], None
         receive(cotangents)
 
     def keep(k: int, cotangent: Array) -> None:
-        if cotangent is None or is_transformed():
+        if not _is_plain(cotangent):
             return
         if all(earlier is None for earlier in cotangents):
             sys.modules["torch"].autograd.Variable._execution_engine.queue_callback(finish)
         cotangents[k] = cotangent.detach().clone()  # A backward may overwrite it.
 
     def keep_part(k: int, part_of: Callable[[Array], Array], whole: Array) -> None:
-        if whole is not None and cotangents[k] is None and not is_transformed():
+        if cotangents[k] is None and _is_plain(whole):
             keep(k, part_of(whole))
 
     handles = [y.register_hook(partial(keep, k)) for k, y in enumerate(outputs) if needs_grad(y)]
@@ -127,6 +127,12 @@ def after_backward(outputs: Sequence[Any], receive: Callable[[list[Array]], None
     for k, y in enumerate(outputs):
         if needs_grad(y) and y._base is not None and y._base.grad_fn and y._base.dtype == y.dtype:
             handles.append(y._base.register_hook(partial(keep_part, k, viewer(y))))
+
+
+def _is_plain(cotangent: Array) -> bool:
+    """Not absent, and not a batch of them, as in a Jacobian."""
+    is_batch = sys.modules["torch"]._C._functorch.is_legacy_batchedtensor
+    return cotangent is not None and not is_transformed() and not is_batch(cotangent)
 
 
 def viewer(view: Array) -> Callable[[Array], Array]:

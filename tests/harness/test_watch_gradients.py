@@ -175,3 +175,8 @@ def test_a_dropped_graph_is_freed_at_once():
         assert memory() is None
     finally:
         gc.enable()
+
+
+def test_a_batch_of_cotangents_passes_unchecked():
+    y = watch(torch.sin, reference=torch.sin)(x := leaf(4))
+    assert torch.autograd.grad(y, x, torch.eye(4), is_grads_batched=True)[0].equal(x.cos().diag())

@@ -33,8 +33,9 @@ def watch(
     """Return something that behaves as `op` does, and checks its real calls against `reference`.
 
     The first call with each signature (shapes, strides, dtypes and settings) is checked on copies of its
-    arrays, and so is its torch backward, on the real cotangent. The program's results, gradients and random
-    state are what they would have been. Nothing is checked in compiled code or in a graph capture.
+    arrays, and so is its torch backward, on the real cotangent. The outputs and gradients that the program
+    got are judged too, and are what they would have been, as is its random state. Nothing is checked
+    in compiled code or in a graph capture.
 
     Args:
         op: A function, or a `torch.nn.Module`. For a module, the result is one that shares all its state.
@@ -47,7 +48,7 @@ def watch(
         disk_bytes: The most that saved calls may take up in the folder of cases. 0 saves none.
 
     Raises:
-        KernelError: From a wrong call, or from the `backward()` that runs a wrong backward.
+        KernelError: From a call that is wrong or cuts a gradient, or from a wrong `backward()`.
         UsageError: An argument is wrong, or `reference` does not fit a call.
 
     Example:

@@ -160,7 +160,9 @@ class _AsReceived(Snapshot):
 
 
 def _or_zeros(rerun: Values, gradients: Values) -> Values:
-    return [0 * y if own is None else settled(own) for y, own in zip(rerun, gradients, strict=True)]
+    return [
+        0 * y if own is None else settled(own, copy=True) for y, own in zip(rerun, gradients, strict=True)
+    ]
 
 
 def _returning(results: Values) -> Flat:
