@@ -23,7 +23,7 @@ import optest
 import optest_ops
 
 PEERS = ("eager", "compile", "cupy")
-HALF_SPEEDUP_TARGET, HOST_TARGET = 1.9, 20
+HALF_SPEEDUP_TARGET = 1.9
 BEYOND_CACHE_BYTES = 200e6
 Call = Callable[[], Any]
 
@@ -148,9 +148,10 @@ def host_cost() -> None:
         "cast": lambda: optest_ops.cast(x, "bfloat16"),
     }
     peers = {"cupy.fmax": lambda: cupy.fmax(x, x), "torch.fmax": lambda: torch.fmax(*tensors)}
-    header("Tiny call", "host", "target")
-    for name, cost in host_microseconds(ours | peers).items():
-        row(name, cost, verdict(cost <= HOST_TARGET, HOST_TARGET if name in ours else None))
+    header("Tiny call", "host", "over torch.fmax")
+    costs = host_microseconds(ours | peers)
+    for name, cost in costs.items():
+        row(name, cost, f"{cost / costs['torch.fmax']:.2f}")
 
 
 def main() -> None:

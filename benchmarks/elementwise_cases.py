@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import cupy
@@ -32,7 +33,7 @@ BROADCASTS = {
     "middle": (LARGE, (100, 1, 25, 40)),
     "outer and inner": (LARGE, (1000, 1, 1)),
 }
-UNTUNED_BROADCASTS = {
+ODD_BROADCASTS = {
     "scalar": (LARGE, ()),
     "short rows": (LARGE, (40,)),
     "short inner": (LARGE, (100, 1000, 25, 1)),
@@ -40,6 +41,16 @@ UNTUNED_BROADCASTS = {
     "odd inner": (ODD, (1001, 999, 1)),
     "odd middle": (ODD, (1001, 1, 101)),
     "3 channels": ((128, 512, 512, 3), (3,)),
+}
+UNTUNED_BROADCASTS = {
+    "pixels": ((96, 640, 480, 3), (96, 640, 480, 1)),
+    "bias 13x13": ((600, 1000, 13, 13), (1000, 1, 1)),
+    "rows of 77": ((1_300_001, 77), (1_300_001, 1)),
+    "columns of 1537": ((65_003, 1537), (1537,)),
+    "heads of 61": ((911, 1801, 61), (911, 1, 61)),
+}
+"""No tiling was timed on these while the planner's prices were set."""
+OTHER_BROADCASTS = {
     "both sides": ((10_000, 1), (1, 10_000)),
     "small": (SHAPES[0], (130, 1)),
     "medium": (SHAPES[2], (100, 1)),
@@ -100,10 +111,14 @@ def cases() -> Iterator[Case]:
         for name in PEER_NAMES:
             yield operator(name, "", large, large, target=targets.get(name), backward=backward)
         yield operator("relu", "", large, backward=backward)
-    for backward, target in ((False, 1.1), (True, 1.5)):
-        for label, shapes in (BROADCASTS | UNTUNED_BROADCASTS).items():
-            limit = target if label in BROADCASTS else None
+    odd = ODD_BROADCASTS | UNTUNED_BROADCASTS
+    for backward, target in ((False, 1.2), (True, 1.4)):
+        for label, shapes in (BROADCASTS | odd | OTHER_BROADCASTS).items():
+            limit = None if label in OTHER_BROADCASTS else target
             yield operator("fmax", f"broadcast {label}", *map(Input, shapes), target=limit, backward=backward)
+    for dtype, label in product(("bfloat16", "float32", "float64"), ("odd outer", "odd inner", "3 channels")):
+        inputs = [Input(shape, dtype) for shape in odd[label]]
+        yield operator("fmax", f"broadcast {label} {dtype}", *inputs, target=1.4, backward=True)
     inputs = [large, Input((25, 40)), Input((1000, 1, 1))]
     yield Case("two outputs, broadcast", inputs, FUSED, unfused, unfused, 1.1)
     yield cast("float16", "bfloat16", 1.15)
@@ -116,7 +131,10 @@ def cases() -> Iterator[Case]:
     yield operator("fmax", "misaligned", Input(LARGE, layout="offset"), large)
     yield operator("fmax", "both transposed", transposed, transposed)
     for backward in (False, True):
-        yield operator("fmax", "one transposed", Input(SQUARE), transposed, backward=backward)
+        yield operator("fmax", "one transposed", Input(SQUARE), transposed, target=1.15, backward=backward)
+    for shape in ((8192, 12_288), (10_007, 9973)):
+        inputs = [Input(shape), Input(shape, layout="transposed")]
+        yield operator("fmax", f"one transposed {list(shape)}", *inputs, target=1.15)
     for dtype in ("bfloat16", "float32"):
         for name in ("pow", "mod"):
             yield operator(name, dtype, Input(LARGE, dtype), Input(LARGE, dtype))

@@ -1,5 +1,6 @@
 """Describes a problem to cuDNN, and builds the plans that cuDNN offers for it."""
 
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -45,8 +46,11 @@ class EnginePlan:
     def run(self, handle: int, first: int, second: int, result: int) -> None:
         # CuPy's pool reuses freed memory only on the stream that had it, so no other stream shares this.
         workspace = cupy.cuda.alloc(self.workspace_bytes) if self.workspace_bytes else None
-        arrays = {1: first, 2: second, 3: result}
-        self.graph._execute_plan_at_index(arrays, workspace.ptr if workspace else 0, self.position, handle)
+        # In the order of their uids.
+        addresses = array("Q", (first, second, result))
+        self.graph._execute_with_raw_ptrs(
+            *addresses.buffer_info(), workspace.ptr if workspace else 0, handle, self.position
+        )
 
 
 def is_small(problem: Problem) -> bool:

@@ -2,6 +2,7 @@
 
 import threading
 from collections import OrderedDict
+from collections.abc import Sequence
 from functools import cache, cached_property
 from typing import Any
 
@@ -12,13 +13,15 @@ from cupy.cuda import get_current_stream
 from optest import UsageError
 
 from ..cuda.capture import hold, is_capturing
+from ..cuda.device import maker
+from ..cuda.planning import View
 from .cudnn_graphs import Plan
 from .cudnn_support import require_card
 from .cudnn_tuning import choose_plan
 from .geometry import Array, Geometry
 from .kernel import Shortcut
 from .libraries import cudnn_version
-from .problem import Problem, evenly_padded
+from .problem import ROLES, Problem, evenly_padded
 
 _ALIGNMENT = 16
 _PLANS_KEPT = 4096
@@ -53,31 +56,46 @@ class CudnnProducts:
             result = cupy.ndarray(filter.shape, geometry.dtype)
         return _compute(("filter", geometry, channels_last), input, _dense(grad_out), result)
 
-    def shortcut(self, geometry: Geometry, input: Array, filter: Array) -> Shortcut | None:
-        """`output` with its decisions made, for arrays with these shapes, strides and dtypes.
+    def shortcut(
+        self, geometry: Geometry, arrays: Sequence[Array], results: dict[str, Array]
+    ) -> Shortcut | None:
+        """There is none where arrays must be copied.
 
-        There is none where arrays must be copied, and it returns None for arrays that it cannot take and
-        during a capture.
+        It returns None for arrays that it cannot take, and during a capture.
         """
+        input, filter, *grad_out = arrays
         channels_last = _is_channels_last(geometry, filter)
         state = device_state(device := input.data.device_id)
-        plan = state.plans.get(("output", geometry, channels_last))
-        if not (plan and input._c_contiguous and (channels_last or filter._c_contiguous)):
+        if not all(x._c_contiguous for x in (input, *grad_out, *([] if channels_last else [filter]))):
             return None
-        shape, dtype = geometry.stored(geometry.output_shape), geometry.dtype
-        new_array, current_device, launch = cupy.ndarray, cupy.cuda.runtime.getDevice, state.launch
-
-        def output(input: Array, filter: Array) -> Array:
-            first, second = input.data, filter.data
-            if (first.ptr | second.ptr) % _ALIGNMENT:
+        products = []
+        for role, result in results.items():
+            problem = Problem(role, geometry, channels_last)
+            if (plan := state.plans.get(problem)) is None:
                 return None
-            if not first.device_id == second.device_id == current_device() == device or is_capturing(device):
-                return None
-            result = new_array(shape, dtype)
-            launch(plan, first.ptr, second.ptr, result.data.ptr)
-            return result
+            first, second = map(ROLES.index, problem.roles[:2])
+            products.append(
+                (role, plan, first, second, *maker(View(result.shape, result.strides, result.dtype)))
+            )
+        allocate, current_device, launch = cupy.cuda.alloc, cupy.cuda.runtime.getDevice, state.launch
 
-        return output
+        def compute(*arrays: Array) -> dict[str, Array] | None:
+            addresses, results = [], {}
+            for array in arrays:
+                addresses.append(address := (memory := array.data).ptr)
+                if address % _ALIGNMENT or memory.device_id != device:
+                    return None
+            stream = get_current_stream(device)
+            if current_device() != device or (stream.ptr and stream.is_capturing()):
+                return None
+            for role, plan, first, second, nbytes, make in products:
+                launch(
+                    plan, stream.ptr, addresses[first], addresses[second], (memory := allocate(nbytes)).ptr
+                )
+                results[role] = make(memory)
+            return results
+
+        return compute
 
 
 class DeviceState:
@@ -92,12 +110,12 @@ class DeviceState:
         # Made with the first plan, because making one fails on a card that `add_plan` would refuse.
         return cudnn.create_handle()
 
-    def launch(self, plan: Plan, first: int, second: int, result: int) -> None:
-        stream = get_current_stream(self.device).ptr
+    def launch(self, plan: Plan, stream: int, first: int, second: int, result: int) -> None:
+        handle = self.handle
         with self.lock:
-            if stream != self.handle.stream:
-                cudnn.set_stream(self.handle, stream)
-            plan.run(self.handle.backend_handle, first, second, result)
+            if stream != handle.stream:
+                cudnn.set_stream(handle, stream)
+            plan.run(handle.backend_handle, first, second, result)
 
     def add_plan(self, problem: Problem) -> Plan:
         capability = int(cupy.cuda.Device(self.device).compute_capability)
@@ -128,7 +146,7 @@ def _compute(problem: _Fields, first: Array, second: Array, result: Array) -> Ar
     if is_capturing(state.device):
         # The cache may evict the plan, and the kernels that cuDNN compiled for it would go with it.
         hold(plan)
-    state.launch(plan, first.data.ptr, second.data.ptr, result.data.ptr)
+    state.launch(plan, get_current_stream(state.device).ptr, first.data.ptr, second.data.ptr, result.data.ptr)
     return result
 
 

@@ -17,7 +17,7 @@ from .transposed_plan import TransposedPlan, transposed_roles
 _TIMED_BY_DEFAULT = 10
 _TIMING_ROUNDS = 3
 # What a call costs the host before it reaches its plan.
-_CALL_SECONDS = 9e-6
+_CALL_SECONDS = 5e-6
 _SPARE_WORKSPACE_BYTES = 256 << 20
 # Very long sums miss the limit on every plan. An error this many times the limit is no longer rounding.
 _LAST_RESORT = 16

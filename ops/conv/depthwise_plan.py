@@ -9,6 +9,7 @@ from pathlib import Path
 import cupy
 
 from ..cuda.compiler import load_kernel
+from ..cuda.launching import bind
 from .geometry import Geometry
 from .problem import Problem
 
@@ -42,16 +43,16 @@ class DepthwisePlan:
         sizes = depthwise_sizes(problem.geometry, cupy.cuda.Device().attributes["MultiProcessorCount"])
         source, elements = depthwise_source(problem.geometry, sizes), prod(problem.shape("filter"))
         self._partials_bytes = 4 * elements * sizes["SPLITS"]
-        self._partial_sums, self._total_sums = (
-            load_kernel(source, name) for name in ("partial_sums", "total_sums")
+        grid = sizes["CHANNELS"] // (sizes["LANES"] * sizes["PACK"]), sizes["SPLITS"]
+        self._partial_sums = bind(load_kernel(source, "partial_sums"), grid, sizes["THREADS"], 3)
+        self._total_sums = bind(
+            load_kernel(source, "total_sums"), (-(-32 * elements // _THREADS),), _THREADS, 2
         )
-        self._grid = sizes["CHANNELS"] // (sizes["LANES"] * sizes["PACK"]), sizes["SPLITS"]
-        self._block, self._total_grid = (sizes["THREADS"],), (-(-32 * elements // _THREADS),)
 
     def run(self, handle: int, first: int, second: int, result: int) -> None:
-        partials = cupy.cuda.alloc(self._partials_bytes)
-        self._partial_sums(self._grid, self._block, (first, second, partials.ptr))
-        self._total_sums(self._total_grid, (_THREADS,), (partials.ptr, result))
+        partials, stream = cupy.cuda.alloc(self._partials_bytes), cupy.cuda.get_current_stream().ptr
+        self._partial_sums(stream, (first, second, partials.ptr))
+        self._total_sums(stream, (partials.ptr, result))
 
 
 def depthwise_sizes(geometry: Geometry, multiprocessors: int) -> dict[str, int]:

@@ -4,7 +4,7 @@ A convolution can take a GPU 15 microseconds, so a call like an earlier one skip
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,27 +22,34 @@ CHECKED_CALLS: dict[tuple[Any, ...], tuple[ConvKernel, Geometry]] = {}
 SHORTCUTS: dict[tuple[Any, ...], Shortcut | None] = {}
 
 
-def forward(op_type: str, input: Array, filter: Array, attrs: dict[str, Any]) -> Array:
+def products(
+    op_type: str, arrays: tuple[Array, ...], attrs: dict[str, Any], needs_grad: Sequence[bool] | None = None
+) -> dict[str, Array]:
+    """By role: the output of (input, filter), or the needed gradients for (input, filter, grad_out)."""
+    fields = [op_type, attrs_key(attrs if needs_grad is None else (attrs, needs_grad))]
     try:
-        key = (
-            op_type, attrs_key(attrs),
-            type(input), input.shape, input.strides, input.dtype,
-            type(filter), filter.shape, filter.strides, filter.dtype,
-        )  # fmt: skip
-        shortcut = SHORTCUTS.get(key)
+        for array in arrays:
+            fields += type(array), array.shape, array.strides, array.dtype
+        shortcut = SHORTCUTS.get(key := tuple(fields))
     except (AttributeError, TypeError):
         # These are not arrays, as `dispatch` will say.
         shortcut = None
-    if shortcut and (result := shortcut(input, filter)) is not None:
-        return result
+    if shortcut and (results := shortcut(*arrays)) is not None:
+        return results
     if len(SHORTCUTS) >= _CALLS_KEPT:
         SHORTCUTS.clear()
-    result, SHORTCUTS[key] = dispatch(op_type, _output_and_shortcut, attrs, (input, filter))
-    return result
+    results, SHORTCUTS[key] = dispatch(op_type, _results_and_shortcut, attrs, arrays, needs_grad)
+    return results
 
 
-def _output_and_shortcut(kernel: ConvKernel, *call: Any) -> tuple[Array, Shortcut | None]:
-    return kernel.output(*call), kernel.shortcut(*call)
+def _results_and_shortcut(kernel: ConvKernel, geometry: Geometry, *call: Any) -> tuple[dict[str, Array], Any]:
+    arrays = call[:-1]
+    if len(arrays) == 2:
+        results = {"output": kernel.output(geometry, *arrays)}
+    else:
+        grads = zip(("input", "filter"), kernel.grads(geometry, *call), strict=True)
+        results = {role: grad for role, grad in grads if grad is not None}
+    return results, kernel.shortcut(geometry, arrays, results)
 
 
 def dispatch(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .dispatch import dispatch, forward
+from .dispatch import dispatch, products
 from .geometry import Array
 from .kernel import ConvKernel, check_pair
 
@@ -14,14 +14,15 @@ def conv2d(input: Array, filter: Array, **attrs: Any) -> Array:
     The attributes are strides, paddings, padding_algorithm, dilations, groups, data_format,
     exhaustive_search, fuse_relu_before_depthwise_conv, allow_tf32 and use_cudnn.
     """
-    return forward("conv2d", input, filter, attrs)
+    return products("conv2d", (input, filter), attrs)["output"]
 
 
 def conv2d_grad(
     grad_out: Array, input: Array, filter: Array, *, needs_grad: Sequence[bool] = (True, True), **attrs: Any
 ) -> tuple[Array, Array]:
     """The gradients for (input, filter). One that `needs_grad` turns off is not computed, and is None."""
-    return dispatch("conv2d", ConvKernel.grads, attrs, (input, filter, grad_out), needs_grad)
+    grads = products("conv2d", (input, filter, grad_out), attrs, needs_grad)
+    return grads.get("input"), grads.get("filter")
 
 
 def conv2d_double_grad(
@@ -36,14 +37,15 @@ def conv2d_double_grad(
 
 def depthwise_conv2d(input: Array, filter: Array, **attrs: Any) -> Array:
     """`conv2d` under the name for the case where `groups` is the number of input channels."""
-    return forward("depthwise_conv2d", input, filter, attrs)
+    return products("depthwise_conv2d", (input, filter), attrs)["output"]
 
 
 def depthwise_conv2d_grad(
     grad_out: Array, input: Array, filter: Array, *, needs_grad: Sequence[bool] = (True, True), **attrs: Any
 ) -> tuple[Array, Array]:
     """As `conv2d_grad`."""
-    return dispatch("depthwise_conv2d", ConvKernel.grads, attrs, (input, filter, grad_out), needs_grad)
+    grads = products("depthwise_conv2d", (input, filter, grad_out), attrs, needs_grad)
+    return grads.get("input"), grads.get("filter")
 
 
 def depthwise_conv2d_double_grad(

@@ -72,7 +72,7 @@ def conv_geometry(op_type: str, input: Array, filter: Array, attrs: Mapping[str,
     return geometry
 
 
-def attrs_key(attrs: Mapping[str, Any]) -> object:
+def attrs_key(attrs: object) -> object:
     """A cheap cache key that takes lists, and tells a stride of 1 from one of 1.0, which is an error."""
     try:
         return pickle.dumps(attrs)

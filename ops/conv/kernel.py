@@ -11,7 +11,8 @@ from optest import UsageError
 from ..cuda.capture import capture_safe
 from .geometry import Array, Geometry, check_like, conv_geometry
 
-Shortcut = Callable[[Array, Array], Array | None]
+Shortcut = Callable[..., dict[str, Array] | None]
+"""From input, filter and any grad_out, to the results by role."""
 
 
 class Products(Protocol):
@@ -27,8 +28,10 @@ class Products(Protocol):
     def filter_grad(self, geometry: Geometry, grad_out: Array, input: Array, filter: Array) -> Array:
         """Only the layout of `filter` matters."""
 
-    def shortcut(self, geometry: Geometry, input: Array, filter: Array) -> Shortcut | None:
-        """A quicker `output` for later arrays like these, which it has just had."""
+    def shortcut(
+        self, geometry: Geometry, arrays: Sequence[Array], results: dict[str, Array]
+    ) -> Shortcut | None:
+        """A quicker way to results like these, which it has just computed, for later arrays like these."""
 
 
 class ConvKernel:
@@ -66,10 +69,12 @@ class ConvKernel:
         with capture_safe(input):
             return self._output(geometry, self._gated(geometry, input, input), filter)
 
-    def shortcut(self, geometry: Geometry, input: Array, filter: Array) -> Shortcut | None:
+    def shortcut(
+        self, geometry: Geometry, arrays: Sequence[Array], results: dict[str, Array]
+    ) -> Shortcut | None:
         if geometry.is_empty or geometry.fuse_relu:
             return None
-        return self.backend.shortcut(geometry, input, filter)
+        return self.backend.shortcut(geometry, arrays, results)
 
     def grads(
         self, geometry: Geometry, input: Array, filter: Array, grad_out: Array, needs_grad: Sequence[bool]

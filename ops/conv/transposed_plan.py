@@ -3,14 +3,16 @@
 from pathlib import Path
 
 import cupy
+import numpy as np
 
 from ..cuda.compiler import load_kernel
+from ..cuda.launching import bind
 from .cudnn_graphs import Plan
 from .problem import Problem
 
 _SOURCE = Path(__file__).with_name("transpose.cu").read_text()
 _ITEMS = {2: "unsigned short", 4: "unsigned", 8: "unsigned long long"}
-_TILE_ELEMENTS = 4096
+_TILE_ELEMENTS, _THREADS = 4096, 256
 
 
 class TransposedPlan:
@@ -55,16 +57,17 @@ class _Transposition:
 
     def __init__(self, problem: Problem, role: str) -> None:
         batch, channels, pixels = _matrices(problem, role)
-        rows, columns = self._sizes = (pixels, channels) if role == problem.result else (channels, pixels)
+        rows, columns = (pixels, channels) if role == problem.result else (channels, pixels)
         item_bytes = problem.geometry.dtype.itemsize
         self.nbytes = batch * rows * columns * item_bytes
         short = next(side for side in (16, 32, 64) if side == 64 or side >= min(rows, columns))
         tile = (short, _TILE_ELEMENTS // short) if rows <= columns else (_TILE_ELEMENTS // short, short)
-        self._grid = (batch * -(-rows // tile[0]) * -(-columns // tile[1]),)
-        self._kernel = load_kernel(transpose_source(item_bytes, *tile), "transpose")
+        grid = (batch * -(-rows // tile[0]) * -(-columns // tile[1]),)
+        kernel = load_kernel(transpose_source(item_bytes, *tile), "transpose")
+        self._launch = bind(kernel, grid, _THREADS, 2, np.array(rows, np.int64), np.array(columns, np.int64))
 
     def run(self, source: int, target: int) -> None:
-        self._kernel(self._grid, (256,), (source, target, *self._sizes))
+        self._launch(cupy.cuda.get_current_stream().ptr, (source, target))
 
 
 def _matrices(problem: Problem, role: str) -> tuple[int, int, int]:

@@ -44,7 +44,7 @@ class Unfolded:
             total += (self._grad_matrices(geometry, grad_out[images]) @ columns).sum(0).reshape(total.shape)
         return total.astype(geometry.dtype, copy=False)
 
-    def shortcut(self, geometry: Geometry, input: Array, filter: Array) -> None:
+    def shortcut(self, geometry: Geometry, arrays: object, results: object) -> None:
         return None
 
     def _filter_matrices(self, geometry: Geometry, filter: Array) -> Array:

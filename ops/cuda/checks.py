@@ -58,8 +58,8 @@ def operand_names(functor: Functor, inputs: int) -> list[str]:
     return [*functor.inputs, *(f"out[{number}]" for number in range(len(functor.outputs)))]
 
 
-def check_array_types(functor: Functor, inputs: Sequence[object], buffers: Sequence[object]) -> None:
-    for operand, array in zip(operand_names(functor, len(inputs)), (*inputs, *buffers), strict=False):
+def check_array_types(functor: Functor, inputs: int, arrays: Sequence[object]) -> None:
+    for operand, array in zip(operand_names(functor, inputs), arrays, strict=False):
         if not is_cupy(array):
             raise UsageError(
                 f"{functor.name} needs {operand} to be a CuPy array, but it is of type {type_name(array)}."

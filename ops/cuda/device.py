@@ -1,47 +1,43 @@
 """The engine's few uses of CuPy, which is imported only once a caller has brought a CuPy array."""
 
-import sys
 from collections.abc import Callable
 from functools import partial
-from operator import itemgetter
+from math import prod
 
 import numpy as np
 
 from .arrays import Array
 from .compiler import load_kernel
+from .launching import Launcher, bind
 from .layout import dense_strides
 from .planning import Launch, View
 
 
-def current() -> int:
-    return sys.modules["cupy"].cuda.runtime.getDevice()
-
-
-def allocator(view: View) -> Callable[[], Array]:
-    """Makes an array like `view`, which is dense."""
+def maker(view: View) -> tuple[int, Callable[[object], Array]]:
+    """The bytes of an array like `view`, which is dense, and what makes that array of some memory."""
     import cupy
 
+    nbytes = prod(view.shape) * view.dtype.itemsize
     if view.dtype.name.startswith("float8"):
-        # CuPy does not allocate float8, but it lets bytes be viewed as that.
-        allocate_bytes = allocator(view._replace(dtype=np.dtype(np.uint8)))
-        return lambda: allocate_bytes().view(view.dtype)
-    if 0 in view.shape or view.strides[::-1] == dense_strides(view.shape[::-1], view.dtype.itemsize):
-        return partial(cupy.ndarray, view.shape, view.dtype)
-    order = np.argsort(view.strides)[::-1]
+        # CuPy does not make float8 arrays, but it lets bytes be viewed as that.
+        _, make_bytes = maker(view._replace(dtype=np.dtype(np.uint8)))
+        return nbytes, lambda memory: make_bytes(memory).view(view.dtype)
+    moving = tuple(stride * (size != 1) for size, stride in zip(view.shape, view.strides, strict=True))
+    if not nbytes or moving[::-1] == dense_strides(view.shape[::-1], view.dtype.itemsize):
+        return nbytes, partial(cupy.ndarray, view.shape, view.dtype)
+    order = np.argsort(moving)[::-1]
     stored, back = tuple(view.shape[axis] for axis in order), tuple(np.argsort(order).tolist())
-    return lambda: cupy.ndarray(stored, view.dtype).transpose(back)
+    return nbytes, lambda memory: cupy.ndarray(stored, view.dtype, memory).transpose(back)
 
 
-def launcher(launch: Launch) -> Callable[[list[Array]], None]:
-    """Runs `launch` on the current stream, given all of the call's arrays."""
+def launcher(launch: Launch, arrays: int) -> Launcher:
+    """Runs `launch`, given the addresses of all of the call's arrays, of which there are this many."""
     instantiation, walk, positions = launch
-    # RawKernel looks this function up again at each call.
-    function = load_kernel(instantiation.source(), instantiation.entry).kernel
-    grid, block = (walk.blocks,), (walk.threads,)
-    # CuPy passes an array of one structured element by value.
-    geometry = np.array([(walk.geometry,)], [("words", np.int64, (len(walk.geometry),))])
-    pick = itemgetter(*positions)
-    return lambda arrays: function(grid, block, (*pick(arrays), geometry))
+    kernel = load_kernel(instantiation.source(), instantiation.entry)
+    run = bind(kernel, (walk.blocks,), walk.threads, len(positions), np.array(walk.geometry, np.int64))
+    if positions == tuple(range(arrays)):
+        return run
+    return lambda stream, addresses: run(stream, [addresses[position] for position in positions])
 
 
 def clear(array: Array) -> None:

@@ -1,5 +1,6 @@
 """`ElementwiseKernel`: a few C++ expressions, run over CuPy arrays of any layout in one launch."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -11,18 +12,20 @@ from optest import UsageError, as_dtype
 from . import checks, device
 from .arrays import Array
 from .broadcasting import Broadcast, Shape, broadcast, checked_axis
-from .capture import allocations_held, is_capturing
+from .capture import allocations_held
+from .launching import Launcher
 from .planning import ADD_UP, View, axis_order, new_view, schedule
 from .source import PACK_BYTES, Functor, Instantiation, Structure, working_dtype
 
 _PLANS_KEPT = 1024
-_BYTE = np.dtype(np.uint8)
+_VIEW_FIELDS = len(View._fields)
 
 
 class _Plan(NamedTuple):
-    allocators: list[Callable[[], Array]]
-    """For each output and then each scratch array. They give None for an output that is not wanted."""
-    launchers: Sequence[Callable[[list[Array]], None]]
+    new_outputs: Sequence[tuple[int, Callable[[object], Array] | None]]
+    """The bytes of each, and what makes it of its memory, unless it is not wanted."""
+    scratch_bytes: list[int]
+    launchers: list[Launcher]
 
 
 class ElementwiseKernel:
@@ -52,7 +55,6 @@ class ElementwiseKernel:
         self.sum_to = None if sum_to is None else checks.texts(name, "sum_to", sum_to)
         checks.check_definition(self.functor, self.sum_to)
         self._check = check
-        self._outputs = slice(len(inputs), len(inputs) + len(outputs))
         self._plan = lru_cache(_PLANS_KEPT)(self._make_plan)
 
     def __call__(
@@ -69,42 +71,52 @@ class ElementwiseKernel:
         buffers `out`, or made with `out_dtypes`, which default to the one dtype of the inputs. An output for
         which `wanted` is False is not stored, and is None.
         """
-        # A small call costs mostly host time, so whatever can be is left to the plan, which is kept.
         functor, buffers = self.functor, () if out is None else self._buffers(out)
-        try:
-            views = [
-                (array.shape, array.strides, array.dtype, array.data.ptr % PACK_BYTES, array.data.device_id)
-                for array in inputs + buffers
-            ]
-        except (AttributeError, TypeError, ValueError):
-            checks.check_array_types(functor, inputs, buffers)
-            raise
-        device_id = device.current() if views else 0
-        allocators, launchers = self._plan(
-            tuple(views),
-            len(inputs),
-            device_id,
+        options = (
             axis if type(axis) is int else checked_axis(self.name, axis),
             None if out_dtypes is None else checks.per_output(functor, "out_dtypes", out_dtypes),
             None if wanted is None else checks.per_output(functor, "wanted", wanted),
+            len(buffers),
         )
-        arrays = list(inputs)
-        if is_capturing(device_id):
-            with allocations_held():
-                arrays += [allocate() for allocate in allocators]
-        else:
-            for allocate in allocators:
-                arrays.append(allocate())
-        if buffers:
-            checks.check_buffer_memory(self.name, dict(zip(functor.inputs, inputs, strict=True)), buffers)
-            arrays[self._outputs] = buffers
-        for launch in launchers:
-            launch(arrays)
-        results = arrays[self._outputs]
+        results = self.run(inputs + buffers, options)
         return results[0] if len(results) == 1 else tuple(results)
 
+    def run(self, arrays: tuple[Array, ...], options: tuple[Any, ...], held: bool = False) -> list[Array]:
+        """A call with checked `options`: axis, out_dtypes, wanted, and how many of the arrays are buffers."""
+        # A small call costs mostly host time, so whatever can be is left to the plan, which is kept.
+        addresses: list[int] = []
+        fields: list[Any] = []
+        try:
+            for array in arrays:
+                address = (memory := array.data).ptr
+                addresses.append(address)
+                fields += array.shape, array.strides, array.dtype, address % PACK_BYTES, memory.device_id
+            cuda = sys.modules["cupy"].cuda
+        except (AttributeError, KeyError, TypeError, ValueError):
+            checks.check_array_types(self.functor, len(arrays) - options[3], arrays)
+            raise
+        device_id = cuda.runtime.getDevice()
+        new_outputs, scratch_bytes, launchers = self._plan(options, device_id, *fields)
+        stream = cuda.get_current_stream(device_id)
+        # The null stream cannot be captured, which spares most calls a question to the driver.
+        if (queue := stream.ptr) and not held and stream.is_capturing():
+            with allocations_held():
+                return self.run(arrays, options, True)
+        results = [] if new_outputs else self._checked_buffers(arrays)
+        for nbytes, make in new_outputs:
+            addresses.append((memory := cuda.alloc(nbytes)).ptr if make else 0)
+            results.append(make and make(memory))
+        if scratch_bytes:
+            scratch = [*map(cuda.alloc, scratch_bytes)]
+            addresses += [memory.ptr for memory in scratch]
+        for launch in launchers:
+            launch(queue, addresses)
+        if not launchers:
+            _clear_empty_sums(results)
+        return results
+
     def instantiations(self, dtypes: Sequence[Any]) -> Iterator[Instantiation]:
-        """Every kernel that a call can launch, given the dtypes of the inputs and then of the outputs."""
+        """Every kernel that a small call can launch, given the dtypes of its inputs and then its outputs."""
         types = tuple(map(as_dtype, dtypes))
         for structure in Structure:
             if self.sum_to or structure is not Structure.SUMMING:
@@ -116,17 +128,16 @@ class ElementwiseKernel:
         alone = len(self.functor.outputs) == 1 and not isinstance(out, tuple | list)
         return checks.per_output(self.functor, "out", [out] if alone else out)
 
-    def _make_plan(
-        self,
-        fields: tuple[tuple[Any, ...], ...],
-        input_count: int,
-        device_id: int,
-        axis: int,
-        out_dtypes: tuple[Any, ...] | None,
-        wanted: tuple[bool, ...] | None,
-    ) -> _Plan:
+    def _checked_buffers(self, arrays: tuple[Array, ...]) -> list[Array]:
+        names = self.functor.inputs
+        checks.check_buffer_memory(self.name, dict(zip(names, arrays, strict=False)), arrays[len(names) :])
+        return list(arrays[len(names) :])
+
+    def _make_plan(self, options: tuple[Any, ...], device_id: int, *fields: Any) -> _Plan:
         """`fields` has those of a `View`, for each input and then each buffer."""
-        views = list(map(View._make, fields))
+        axis, out_dtypes, wanted, buffer_count = options
+        views = [View(*fields[k : k + _VIEW_FIELDS]) for k in range(0, len(fields), _VIEW_FIELDS)]
+        input_count = len(views) - buffer_count
         inputs, buffers = views[:input_count], views[input_count:]
         for name, view in zip(checks.operand_names(self.functor, input_count), views, strict=False):
             checks.check_view(self.name, name, view, device_id)
@@ -145,15 +156,13 @@ class ElementwiseKernel:
         ]
         kept = [bool(flag) for flag in wanted or [True] * len(outputs)]
         work = schedule(self.functor, frame, order, inputs, outputs, kept)
-        allocators = [
-            device.allocator(view) if is_kept and not buffers else lambda: None
-            for view, is_kept in zip(outputs, kept, strict=True)
+        new_outputs = [
+            device.maker(view) if keep else (0, None) for view, keep in zip(outputs, kept, strict=True)
         ]
-        allocators += [device.allocator(View((size,), (1,), _BYTE)) for size in work.scratch_bytes]
-        launchers = (
-            [self._clear_empty_sums] if 0 in frame.shape else list(map(device.launcher, work.launches))
-        )
-        return _Plan(allocators, launchers)
+        launchers = [
+            device.launcher(launch, work.arrays + len(work.scratch_bytes)) for launch in work.launches
+        ]
+        return _Plan([] if buffers else new_outputs, work.scratch_bytes, launchers)
 
     def _output_shapes(self, frame: Broadcast, inputs: dict[str, View]) -> list[Shape]:
         if self.sum_to:
@@ -167,7 +176,8 @@ class ElementwiseKernel:
             raise UsageError(f"{self.name} needs out_dtypes, because its inputs differ: {found}.")
         return [*dtypes] * len(self.functor.outputs)
 
-    def _clear_empty_sums(self, arrays: list[Array]) -> None:
-        for output in arrays[self._outputs]:
-            if output is not None and output.size:
-                device.clear(output)
+
+def _clear_empty_sums(outputs: list[Array]) -> None:
+    for output in outputs:
+        if output is not None and output.size:
+            device.clear(output)

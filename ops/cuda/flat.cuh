@@ -43,9 +43,16 @@ template <int i> INLINE PackOf<i> gather(char* const* data, const Geometry& geom
   return bit_cast<PackOf<i>>(elements);
 }
 
+template <class T> INLINE Packed<T> repeat(T element) {
+  Elements<T> elements;
+#pragma unroll
+  for (int k = 0; k < PACK; ++k) elements.at[k] = element;
+  return bit_cast<Packed<T>>(elements);
+}
+
 INLINE void run_packs(char* const* data, const Geometry& geometry, long long first) {
   constexpr int APART = THREADS * PACK;
-  InputPacks packs[UNROLL];
+  Each<PackOf, 0, INPUTS> packs[UNROLL];
   // Whole packs are asked for first, since the other two kinds of access wait for their loads.
   for_each<0, INPUTS>([&](auto i) {
     if (STRIDED && geometry.input[i.value].access != WHOLE) return;
@@ -65,10 +72,14 @@ INLINE void run_packs(char* const* data, const Geometry& geometry, long long fir
   __syncwarp();
 #pragma unroll
   for (int u = 0; u < UNROLL; ++u) {
-    Results<Stored> results;
-    results.compute(packs[u]);
+    Each<ElementsOf, INPUTS, OPERANDS> results;
+#pragma unroll
+    for (int k = 0; k < PACK; ++k) {
+      functor([&](auto i) { return bit_cast<ElementsOf<i.value>>(packs[u][i]).at[k]; },
+              [&](auto i, auto value) { results[i].at[k] = convert<Stored<i.value>>(value); });
+    }
     for_each<INPUTS, OPERANDS>([&](auto i) {
-      if (data[i.value]) store_pack(reinterpret_cast<Stored<i.value>*>(data[i.value]) + first + u * APART, results.of[i]);
+      if (data[i.value]) store_pack(reinterpret_cast<Stored<i.value>*>(data[i.value]) + first + u * APART, results[i]);
     });
   }
 }

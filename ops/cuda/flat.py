@@ -2,13 +2,14 @@
 
 from math import prod
 
-from .layout import Layout, Operand, Walk, ceil_divide, dense_strides, divisor_word
+from .layout import INDEX_LIMIT, Layout, Operand, Walk, ceil_divide, dense_strides, divisor_word
 from .source import MIN_RANK, THREADS, UNROLL, Structure
 
 _WHOLE, _REPEATED, _GATHERED = range(3)
-_INDEX_LIMIT = 1 << 31
 # A block gathers from about this many cache lines at no cost, since its neighbours reuse them.
 _LINES_IN_REACH = 64
+_DIVISIONS_HIDDEN, _WORTH_TILES = 8, 1 << 23
+"""Memory hides this many for each pack. Tiles divide once for several packs, but take longer to start."""
 
 
 def flat_walk(layout: Layout) -> Walk | None:
@@ -17,13 +18,16 @@ def flat_walk(layout: Layout) -> Walk | None:
         return None
     if all(_is_dense(layout, operand) for operand in layout.inputs):
         return _walk(layout, Structure.DENSE, MIN_RANK, [0] * (3 + 2 * MIN_RANK))
-    if layout.size >= _INDEX_LIMIT or any(
+    if layout.size >= INDEX_LIMIT or any(
         _is_far(layout, o) or _is_transposed(layout, o) for o in layout.inputs
     ):
         return None
     rank = max(MIN_RANK, len(layout.sizes))
-    indexers = [word for operand in layout.inputs for word in _indexer(layout, operand, rank)]
-    return _walk(layout, Structure.STRIDED, rank, indexers)
+    indexers = [_indexer(layout, operand, rank) for operand in layout.inputs]
+    divisions = layout.pack * sum(terms for access, _, terms, *_ in indexers if access == _GATHERED)
+    if divisions > _DIVISIONS_HIDDEN and layout.size >= _WORTH_TILES:
+        return None
+    return _walk(layout, Structure.STRIDED, rank, [word for indexer in indexers for word in indexer])
 
 
 def _walk(layout: Layout, structure: Structure, rank: int, indexers: list[int]) -> Walk:
@@ -39,7 +43,7 @@ def _is_dense(layout: Layout, operand: Operand) -> bool:
 
 def _is_far(layout: Layout, operand: Operand) -> bool:
     span = sum(abs(stride) * (size - 1) for stride, size in zip(operand.strides, layout.sizes, strict=True))
-    return span // operand.dtype.itemsize >= _INDEX_LIMIT
+    return span // operand.dtype.itemsize >= INDEX_LIMIT
 
 
 def _is_transposed(layout: Layout, operand: Operand) -> bool:

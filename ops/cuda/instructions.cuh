@@ -31,6 +31,8 @@ INLINE unsigned short bfloat_from_float(float value) {
 #endif
 }
 
+INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // Within 2^-22: absolutely for x in (0.5, 2), relatively elsewhere.
 template <bool subnormals> INLINE float approximate_log2(float x) {
   if constexpr (subnormals) asm("lg2.approx.f32 %0, %0;" : "+f"(x));

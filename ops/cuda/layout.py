@@ -8,6 +8,8 @@ import numpy as np
 
 from .source import PACK_BYTES, Structure, pack_length
 
+INDEX_LIMIT = 1 << 31
+
 
 class Operand(NamedTuple):
     dtype: np.dtype
@@ -40,6 +42,12 @@ class Layout(NamedTuple):
     @property
     def pack(self) -> int:
         return pack_length(self.dtypes)
+
+    def bytes_of(self, operand: Operand, dtype: np.dtype) -> int:
+        """What the distinct elements of `operand` would take in `dtype`."""
+        return dtype.itemsize * prod(
+            size for size, stride in zip(self.sizes, operand.strides, strict=True) if stride
+        )
 
     def merged(self) -> "Layout":
         """The same elements with no axis of size 1, and with neighbours joined where every operand allows."""
@@ -76,6 +84,8 @@ class Walk(NamedTuple):
     threads: int
     geometry: list[int]
     """The kernel's `Geometry` struct, as 64-bit words."""
+    accesses: tuple[int, ...] = ()
+    """How it accesses each operand, if it can be compiled for that."""
 
 
 def dense_strides(sizes: Sequence[int], itemsize: int) -> tuple[int, ...]:
@@ -87,6 +97,11 @@ def divisor_word(divisor: int) -> int:
     """The `Divisor` of packs.cuh."""
     shift = 31 + (divisor - 1).bit_length()
     return (1 << shift) // divisor + 1 | shift << 32
+
+
+def paired(first: int, second: int) -> int:
+    """Two 32-bit fields as one word. Each wraps around."""
+    return int(np.array([first, second]).astype(np.int32).view(np.int64)[0])
 
 
 def ceil_divide(numerator: int, divisor: int) -> int:

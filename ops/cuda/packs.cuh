@@ -38,7 +38,6 @@ template <class T> using Packed = typename WordOf<sizeof(T) * PACK>::type;
 
 template <int operand> using ElementsOf = Elements<Stored<operand>>;
 template <int operand> using PackOf = Packed<Stored<operand>>;
-using InputPacks = Each<PackOf, 0, INPUTS>;
 
 template <class T> INLINE Packed<T> load_pack(const T* first) {
   return *reinterpret_cast<const Packed<T>*>(first);
@@ -47,27 +46,6 @@ template <class T> INLINE Packed<T> load_pack(const T* first) {
 template <class T> INLINE void store_pack(T* first, const Elements<T>& elements) {
   *reinterpret_cast<Packed<T>*>(first) = bit_cast<Packed<T>>(elements);
 }
-
-template <class T> INLINE Packed<T> repeat(T element) {
-  Elements<T> elements;
-#pragma unroll
-  for (int k = 0; k < PACK; ++k) elements.at[k] = element;
-  return bit_cast<Packed<T>>(elements);
-}
-
-// The functor on every element of a pack, with output i as Result<i>.
-template <template <int> class Result> struct Results {
-  template <int operand> using Of = Elements<Result<operand>>;
-  Each<Of, INPUTS, OPERANDS> of;
-
-  INLINE void compute(InputPacks packs) {
-#pragma unroll
-    for (int k = 0; k < PACK; ++k) {
-      functor([&](auto i) { return bit_cast<ElementsOf<i.value>>(packs[i]).at[k]; },
-              [&](auto i, auto value) { of[i].at[k] = convert<Result<i.value>>(value); });
-    }
-  }
-};
 
 // Division by a number known on the host, as a multiplication. Exact for numerators below 2^31.
 // The host fills in every struct as a row of 64-bit words, hence the alignment of narrower fields.

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ from .tiled import tiled_walk
 
 ADD_UP = Functor("add_up", ("share",), ("share",))
 """The functor of the launches that finish sums."""
+LARGE = 1 << 19
+"""From this many elements a kernel is compiled for its accesses. Below, a launch costs more than its work."""
 
 
 class View(NamedTuple):
@@ -37,6 +40,7 @@ class Launch(NamedTuple):
 class Schedule:
     arrays: int
     """How many inputs and outputs the call has."""
+    is_large: bool
     scratch_bytes: list[int] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
 
@@ -50,7 +54,8 @@ class Schedule:
             self.scratch_bytes.append(partial.nbytes)
             further.append((partial.layout, (scratch, arrays[output])))
             arrays[output] = scratch
-        instantiation = Instantiation(functor, layout.dtypes, walk.structure, walk.rank)
+        accesses = walk.accesses if self.is_large else ()
+        instantiation = Instantiation(functor, layout.dtypes, walk.structure, walk.rank, accesses)
         self.launches.append(Launch(instantiation, walk, tuple(arrays)))
         for shares, shares_and_totals in further:
             self.add(ADD_UP, shares, shares_and_totals)
@@ -93,7 +98,7 @@ def schedule(
         strides = _aligned_strides(frame, view)
         return Operand(view.dtype, tuple(strides[a] * is_wanted for a in order), view.misalignment, is_wanted)
 
-    result = Schedule(len(inputs) + len(outputs))
+    result = Schedule(len(inputs) + len(outputs), prod(frame.shape) >= LARGE)
     if 0 not in frame.shape and any(wanted):
         sizes = tuple(frame.shape[axis] for axis in order)
         layout = Layout(sizes, tuple(map(operand, inputs)), tuple(map(operand, outputs, wanted)))

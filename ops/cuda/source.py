@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-THREADS = 128
+THREADS, TILE_THREADS = 128, 256
+"""In a block of flat.cuh, and at most in one of tiled.cuh."""
 UNROLL = 2
 """Packs for each thread of flat.cuh. One leaves broadcasts short of loads in flight; four gain nothing."""
 PACK_BYTES = 16
@@ -37,12 +38,12 @@ C_TYPES = {
 
 
 class Structure(Enum):
-    """A way to walk the operands: its file, and the switch that it sets there."""
+    """A way to walk the operands: its files, the switch that it sets there, and its most threads."""
 
-    DENSE = ("flat.cuh", "STRIDED = false")
-    STRIDED = ("flat.cuh", "STRIDED = true")
-    TILED = ("tiled.cuh", "SUMS = false")
-    SUMMING = ("tiled.cuh", "SUMS = true")
+    DENSE = (("flat.cuh",), "STRIDED = false", THREADS)
+    STRIDED = (("flat.cuh",), "STRIDED = true", THREADS)
+    TILED = (("tile.cuh", "tiled.cuh"), "SUMS = false", TILE_THREADS)
+    SUMMING = (("tile.cuh", "tiled.cuh"), "SUMS = true", TILE_THREADS)
 
 
 class Functor(NamedTuple):
@@ -61,6 +62,8 @@ class Instantiation(NamedTuple):
     """Of the inputs, then of the outputs."""
     structure: Structure
     rank: int = MIN_RANK
+    accesses: tuple[int, ...] = ()
+    """Of each operand, for a kernel that is compiled for them. Otherwise its geometry tells it."""
 
     @property
     def entry(self) -> str:
@@ -68,7 +71,8 @@ class Instantiation(NamedTuple):
         return f"{self.functor.name}_{self.structure.name.lower()}"
 
     def source(self) -> str:
-        functor, (file, switch) = self.functor, self.structure.value
+        functor, (parts, switch, threads) = self.functor, self.structure.value
+        accesses = ", ".join(map(str, self.accesses or [-1] * len(self.dtypes)))
         pointers = [f"data{i}" for i in range(len(self.dtypes))]
         stored = (
             f"template <> struct StoredAs<{i}> {{ using type = {C_TYPES[dtype.name]}; }};"
@@ -83,12 +87,13 @@ template <int operand> using Stored = typename StoredAs<operand>::type;
 {_functor_source(functor)}
 namespace engine {{
 constexpr int INPUTS = {len(functor.inputs)}, OUTPUTS = {len(functor.outputs)}, RANK = {self.rank};
-constexpr int THREADS = {THREADS}, PACK = {pack_length(self.dtypes)}, UNROLL = {UNROLL};
+constexpr int ACCESSES[] = {{{accesses}}};
+constexpr int THREADS = {threads}, PACK = {pack_length(self.dtypes)}, UNROLL = {UNROLL};
 constexpr bool {switch};
 {included("packs.cuh")}
-{included(file)}
+{_lines(map(included, parts))}
 }}
-extern "C" __global__ void __launch_bounds__({THREADS})
+extern "C" __global__ void __launch_bounds__({threads})
 {self.entry}(char* {", char* ".join(pointers)}, const __grid_constant__ engine::Geometry geometry) {{
   char* const data[] = {{{", ".join(pointers)}}};
   engine::run(data, geometry);

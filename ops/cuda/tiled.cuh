@@ -1,123 +1,121 @@
-// The kernel for everything that flat.cuh cannot do: sums over broadcast axes (if SUMS), transposed
+// The kernel for everything that flat.cuh cannot do well: sums over broadcast axes (if SUMS), transposed
 // inputs, strided outputs and offsets past 31 bits. tiled.py plans it.
 //
-// A block takes a tile of up to three axes. Its threads form `rows` rows of `lanes` lanes, a row within one
-// warp, and all of them take `steps` steps. Packs and lanes lie along the innermost axis; rows and steps lie
-// along any. Sums are added in a fixed order, with no atomics: over steps in registers, over lanes by
-// shuffles, over rows in shared memory. What is left to add across blocks goes to a further launch.
+// Sums are added in a fixed order, with no atomics: over steps in registers, and over a tile in shared
+// memory. What is left to add across blocks goes to a further launch.
 
-enum Flags { WHOLE = 1, OVER_LANES = 2, OVER_ROWS = 4, OVER_STEPS = 8, PARTIAL = 16 };
+// All uses of one type take turns with the same memory.
+template <class T, int count> INLINE T* shared() {
+  alignas(16) __shared__ T memory[count];
+  return memory;
+}
 
-// How far an address (in bytes) or a coordinate moves with each index.
-struct Walk { long long element, lane, row, step, block[RANK]; };
+// An input's share of one step. Single elements stay apart, since packing them would wait for their loads.
+template <int i> struct Loaded {
+  PackOf<i> pack;
+  ElementsOf<i> single;
+  int offsets[PACK];
 
-struct Geometry {
-  alignas(8) int lanes, rows, steps, rows_per_warp, grid_rank, elements_per_step;
-  Divisor by_lanes, by_spacing;
-  struct { alignas(8) unsigned blocks; Divisor divisor; } grid[RANK];
-  struct { long long size; Walk walk; } axis[3];  // Tiles overhang these; the first is the innermost.
-  struct { alignas(8) int flags; Walk walk; } operand[OPERANDS];
-};
-
-struct Thread {
-  int lane, row;
-  char* address[OPERANDS];
-  int left[3];  // How many elements each axis has for this thread, from its coordinate on.
-
-  INLINE Thread(char* const* data, const Geometry& geometry) {
-    const unsigned in_warp = threadIdx.x % 32, row_in_warp = geometry.by_lanes.divide(in_warp);
-    lane = in_warp - row_in_warp * geometry.lanes;
-    row = row_in_warp < geometry.rows_per_warp ? threadIdx.x / 32 * geometry.rows_per_warp + row_in_warp : THREADS;
-
-    long long offset[OPERANDS] = {}, coordinate[3] = {};
-    unsigned rest = blockIdx.x;
-#pragma unroll 1
-    for (int d = 0; d < geometry.grid_rank; ++d) {
-      const unsigned outer = geometry.grid[d].divisor.divide(rest);
-      const unsigned block = rest - outer * geometry.grid[d].blocks;
-      rest = outer;
+  // The divisions would cost more than all the rest of a step.
+  INLINE void locate(const Geometry& geometry, const Thread& thread) {
+    if (is<i>(geometry, WHOLE | REPEATED | TURNED)) return;
 #pragma unroll
-      for (int i = 0; i < OPERANDS; ++i) offset[i] += block * geometry.operand[i].walk.block[d];
-#pragma unroll
-      for (int a = 0; a < 3; ++a) coordinate[a] += block * geometry.axis[a].walk.block[d];
-    }
-#pragma unroll
-    for (int i = 0; i < OPERANDS; ++i) {
-      const Walk& walk = geometry.operand[i].walk;
-      address[i] = data[i] + offset[i] + unsigned(lane) * walk.lane + unsigned(row) * walk.row;
-    }
-#pragma unroll
-    for (int a = 0; a < 3; ++a) {
-      const Walk& walk = geometry.axis[a].walk;
-      const int in_block = min(geometry.axis[a].size - coordinate[a], 1ll << 30);
-      left[a] = row < geometry.rows ? in_block - lane * int(walk.lane) - row * int(walk.row) : 0;
-    }
-    left[0] = left[0] > 0 ? geometry.by_spacing.divide(left[0] - 1) + 1 : 0;
+    for (int k = 0; k < PACK; ++k) offsets[k] = offset<i>(geometry, max(thread.first + k, 0));
   }
 
-  // The elements of this thread's pack that exist are the first `room`.
-  INLINE int room() const { return left[1] > 0 && left[2] > 0 ? left[0] : 0; }
+  // A masked pack is still read at once, if it lies `inside` its array.
+  INLINE void load(const Geometry& geometry, const Thread& thread, Step step, bool inside) {
+    const bool whole = is<i>(geometry, WHOLE), repeated = is<i>(geometry, REPEATED);
+    const auto place = [&](int k) { return whole ? thread.at<i>(0) + k : thread.at<i>(repeated ? 0 : offsets[k]); };
+    if (repeated) {
+      single.at[0] = *place(0);
+    } else if (whole && (inside || step.mask == FULL)) {
+      pack = load_pack(place(0));
+    } else {
+      single = {};
+      gather(step.mask, place);
+      if (whole) pack = bit_cast<PackOf<i>>(single);
+    }
+    prefetch_next(geometry, step, place(0));
+  }
 
-  INLINE void advance(const Geometry& geometry) {
+  template <class Place> INLINE void gather(unsigned mask, Place place) {
 #pragma unroll
-    for (int i = 0; i < OPERANDS; ++i) address[i] += geometry.operand[i].walk.step;
-    left[0] -= geometry.elements_per_step;
+    for (int k = 0; k < PACK; ++k) if (mask >> k & 1) single.at[k] = *place(k);
+  }
+
+  // This hides as much of the memory's latency as loading a step ahead would, and takes no registers.
+  // Where many blocks read the same elements, they would queue at one slice of the cache.
+  INLINE static void prefetch_next(const Geometry& geometry, Step step, const void* place) {
+    if (!is<i>(geometry, STREAMED) || step.is_last) return;
+    prefetch(static_cast<const char*>(place) + geometry.operand[i].walk.step);
+  }
+
+  // body(k, row, position) for what a thread moves of a turned input: a pack of rows, or single elements.
+  template <class Body>
+  INLINE static void for_each_across(const Geometry& geometry, const Thread& thread, Step step, Body body) {
+    const int number = threadIdx.x * (is<i>(geometry, WHOLE) ? PACK : 1);
+    const int position = geometry.by_rows.divide(number), row = number - position * geometry.rows;
+    const int length = thread.row < geometry.rows ? step.extent.length_of(row) : 0;
 #pragma unroll
-    for (int a = 1; a < 3; ++a) left[a] -= int(geometry.axis[a].walk.step);
+    for (int k = 0; k < PACK; ++k) {
+      if (k > 0 && is<i>(geometry, WHOLE)) return;
+      if (position + k * geometry.lanes < length) body(k, row, position + k * geometry.lanes);
+    }
+  }
+
+  INLINE void load_across(const Geometry& geometry, const Thread& thread, Step step) {
+    const auto& operand = geometry.operand[i];
+    int ahead = 0;
+    for_each_across(geometry, thread, step, [&](int k, int row, int position) {
+      const int bytes = row * int(operand.walk.row) + position * operand.stride;
+      if (is<i>(geometry, WHOLE)) pack = load_pack(thread.at<i>(bytes));
+      else single.at[k] = *thread.at<i>(bytes);
+      // Neighbouring rows share their sectors, so each fetches for another position.
+      if (k == row % PACK) ahead = bytes;
+    });
+    prefetch_next(geometry, step, thread.at<i>(ahead));
+  }
+
+  // Leaves each thread the elements of its own pack. All threads of the block come here.
+  INLINE void turn(const Geometry& geometry, const Thread& thread, Step step, unsigned mask) {
+    PackOf<i>* memory = shared<PackOf<i>, 2 * THREADS>();
+    // A spare pack after each pack of positions spreads the readers over the banks.
+    const auto place = [&](int row, unsigned position) {
+      return reinterpret_cast<Stored<i>*>(memory) + position * geometry.rows + position / PACK * PACK + row;
+    };
+    __syncthreads();
+    for_each_across(geometry, thread, step, [&](int k, int row, int position) {
+      if (is<i>(geometry, WHOLE)) *reinterpret_cast<PackOf<i>*>(place(row, position)) = pack;
+      else *place(row, position) = single.at[k];
+    });
+    __syncthreads();
+    if (step.mask) gather(mask, [&](int k) { return place(thread.row, thread.first + k); });
+  }
+
+  INLINE Stored<i> element(const Geometry& geometry, int k) const {
+    if (is<i>(geometry, WHOLE) && !is<i>(geometry, TURNED)) return bit_cast<ElementsOf<i>>(pack).at[k];
+    return is<i>(geometry, REPEATED) ? single.at[0] : single.at[k];
   }
 };
 
-// A missing element is a copy of the last one, so that the functor only ever sees the caller's data.
-template <int i> INLINE PackOf<i> gather(const Geometry& geometry, const Thread& thread, int room) {
+// What an output is kept as until it is stored.
+template <bool summing, class T> struct Kept { using type = T; };
+template <class T> struct Kept<true, T> { using type = Working<T>; };
+template <int i> using Term = typename Kept<SUMS, Stored<i>>::type;
+template <int i> using Terms = Elements<Term<i>>;
+
+template <int i> INLINE void store(const Terms<i>& terms, const Geometry& geometry, const Thread& thread, unsigned mask) {
   ElementsOf<i> elements;
 #pragma unroll
-  for (int k = 0; k < PACK; ++k) {
-    const char* address = thread.address[i] + unsigned(min(k, room - 1)) * geometry.operand[i].walk.element;
-    elements.at[k] = *reinterpret_cast<const Stored<i>*>(address);
-  }
-  return bit_cast<PackOf<i>>(elements);
-}
-
-// A branch waits for the elements that it loads, so both ways start as many loads as they can before one.
-INLINE InputPacks load(const Geometry& geometry, const Thread& thread, int room) {
-  InputPacks packs = {};
-  if (room < PACK || int(geometry.axis[0].walk.element) > 1) {
-    for_each<0, INPUTS>([&](auto i) { packs[i] = gather<i.value>(geometry, thread, room); });
-    return packs;
-  }
-  const auto first = [&](auto i) { return reinterpret_cast<const Stored<i.value>*>(thread.address[i.value]); };
-  for_each<0, INPUTS>([&](auto i) {
-    if (geometry.operand[i.value].flags & WHOLE) packs[i] = load_pack(first(i));
-  });
-  for_each<0, INPUTS>([&](auto i) {
-    if (geometry.operand[i.value].flags & WHOLE) return;
-    const bool repeated = geometry.operand[i.value].walk.element == 0;
-    packs[i] = repeated ? repeat(*first(i)) : gather<i.value>(geometry, thread, PACK);
-  });
-  return packs;
-}
-
-template <class Out, class T>
-INLINE void scatter(const Elements<T>& values, const Geometry& geometry, int operand, char* address, int room) {
+  for (int k = 0; k < PACK; ++k) elements.at[k] = convert<Stored<i>>(terms.at[k]);
+  const bool whole = is<i>(geometry, WHOLE);
+  if (whole && mask == FULL) return store_pack(thread.at<i>(0), elements);
 #pragma unroll
   for (int k = 0; k < PACK; ++k) {
-    if (k < room) *reinterpret_cast<Out*>(address) = convert<Out>(values.at[k]);
-    address += geometry.operand[operand].walk.element;
+    Stored<i>* place = whole ? thread.at<i>(0) + k : thread.at<i>(offset<i>(geometry, thread.first + k));
+    if (mask >> k & 1) *place = elements.at[k];
   }
-}
-
-template <int i, class T> INLINE void store(const Elements<T>& values, const Geometry& geometry, char* address, int room) {
-  using Out = Stored<i>;
-  Elements<Out> elements;
-#pragma unroll
-  for (int k = 0; k < PACK; ++k) elements.at[k] = convert<Out>(values.at[k]);
-  if ((geometry.operand[i].flags & WHOLE) && room >= PACK) store_pack(reinterpret_cast<Out*>(address), elements);
-  else if (room > 0) scatter<Out>(elements, geometry, i, address, room);
-}
-
-template <class T> INLINE void add_to(Elements<T>& totals, const Elements<T>& terms) {
-#pragma unroll
-  for (int k = 0; k < PACK; ++k) totals.at[k] = totals.at[k] + terms.at[k];
 }
 
 template <class T> INLINE T shuffle_down(T value, int distance) {
@@ -125,84 +123,123 @@ template <class T> INLINE T shuffle_down(T value, int distance) {
   else return __shfl_down_sync(~0u, value, distance);
 }
 
-// Leaves the sum of each row in the first element of its first lane.
-template <class T> INLINE void sum_lanes(Elements<T>& terms, int lanes, int lane) {
-  T sum = terms.at[0];
+// The block's terms in the order of its threads: a pack for each, or if `folds` the sum of that pack.
+template <class T> INLINE const T* share(const Elements<T>& terms, bool folds) {
+  T* memory = shared<T, THREADS * PACK>();
+  T folded = terms.at[0];
 #pragma unroll
-  for (int k = 1; k < PACK; ++k) sum = sum + terms.at[k];
-#pragma unroll
-  for (int distance = 16; distance > 0; distance /= 2) {
-    const T other = shuffle_down(sum, distance);
-    if (lane + distance < lanes) sum = sum + other;
-  }
-  terms.at[0] = sum;
-}
-
-// Leaves the sum of all rows in the first. Each round the upper half is added to the lower.
-template <class T> INLINE void sum_rows(Elements<T>& terms, int rows, int lanes, int row, int lane) {
-  __shared__ Elements<T> handed[THREADS];
-#pragma unroll 1
-  while (rows > 1) {
-    const int lower = (rows + 1) / 2;
-    if (row >= lower && row < rows) handed[row * lanes + lane] = terms;
-    __syncthreads();
-    if (row + lower < rows) add_to(terms, handed[(row + lower) * lanes + lane]);
-    rows = lower;
-  }
+  for (int k = 1; k < PACK; ++k) folded = folded + terms.at[k];
   __syncthreads();
+  if (folds) memory[threadIdx.x] = folded;
+  else reinterpret_cast<Elements<T>*>(memory)[threadIdx.x] = terms;
+  __syncthreads();
+  return memory;
 }
 
-template <int operand> using Term = Working<Stored<operand>>;
-
-// Adds this step's terms into output i, and stores what is complete. All threads of the block come here.
+// Adds up the tile's terms of output i, and stores the sums. All threads of the block come here.
 template <int i>
-INLINE void sum_and_store(Elements<Term<i>>& terms, Elements<Term<i>>& totals, const Geometry& geometry,
-                          const Thread& thread, int first_room, bool last) {
-  const int flags = geometry.operand[i].flags;
-  int room = thread.room();
-  if (flags > WHOLE) {
-    if (room > 0 && room < PACK) {
-#pragma unroll
-      for (int k = 0; k < PACK; ++k) terms.at[k] = k < room ? terms.at[k] : Term<i>(0);
+INLINE void sum_and_store(const Terms<i>& terms, const Geometry& geometry, const Thread& thread, Extent extent) {
+  const bool folds = is<i>(geometry, REPEATED), stretches = SPECIALISED && is<i>(geometry, STRETCHES);
+  Sum sum = geometry.sum[i - INPUTS];
+  // The geometry says no other, but constants save many instructions where sums are short.
+  if (stretches) sum.by_sums_in_row = sum.by_period = {}, sum.rows = sum.outer.count = sum.inner.stride = 1;
+  if (folds) sum.outer.count = sum.inner.stride = 1;
+  const int sharers = 1 << sum.log_sharers, sharer = threadIdx.x & sharers - 1, stride = sum.inner.stride;
+  const Term<i>* all = share(terms, folds);
+#pragma unroll 1
+  for (int worker = threadIdx.x; (worker & ~31) < sum.sums << sum.log_sharers; worker += geometry.threads) {
+    const int number = worker >> sum.log_sharers, row = folds ? number : sum.by_sums_in_row.divide(number);
+    const int in_row = number - row * sum.sums_in_row;
+    const int position = folds ? 0 : in_row * sum.stride + sum.by_period.divide(in_row) * sum.jump;
+    const bool exists = number < sum.sums && position < extent.length_of(row);
+    Term<i> total = 0;
+#pragma unroll 1
+    for (int r = 0; r < sum.rows && exists; ++r) {
+      const int pack = (row + r) * geometry.lanes;
+      const Term<i>* first = all + (folds ? pack : pack * PACK + thread.shift_of(geometry, row + r) + position);
+#pragma unroll 1
+      for (int outer = 0; outer < sum.outer.count; ++outer, first += sum.outer.stride) {
+#pragma unroll 1
+        for (int k = sharer * stride; k < sum.inner.count * stride; k += sharers * stride) total = total + first[k];
+      }
     }
-    if (flags & OVER_STEPS) {
-      add_to(totals, terms);
-      if (!last) return;
-      terms = totals, room = first_room;
-    }
-    if (flags & OVER_LANES) {
-      sum_lanes(terms, geometry.lanes, thread.lane);
-      room = thread.lane == 0 && room > 0;
-    }
-    if (flags & OVER_ROWS) {
-      sum_rows(terms, geometry.rows, geometry.lanes, thread.row, thread.lane);
-      room = thread.row == 0 ? room : 0;
-    }
-    if (flags & PARTIAL) return scatter<Term<i>>(terms, geometry, i, thread.address[i], room);
+#pragma unroll 1
+    for (int distance = sharers / 2; distance > 0; distance /= 2) total = total + shuffle_down(total, distance);
+    if (!exists || sharer) continue;
+    const int along = folds ? 0 : stretches ? number * geometry.operand[i].jump[0] : offset<i>(geometry, position);
+    char* place = thread.address[i] + unsigned(row) * geometry.operand[i].walk.row + along;
+    if (is<i>(geometry, PARTIAL)) *reinterpret_cast<Term<i>*>(place) = total;
+    else *reinterpret_cast<Stored<i>*>(place) = convert<Stored<i>>(total);
   }
-  store<i>(terms, geometry, thread.address[i], room);
+}
+
+using Inputs = Each<Loaded, 0, INPUTS>;
+using Outputs = Each<Terms, INPUTS, OPERANDS>;
+
+// The functor only ever sees elements that exist.
+INLINE void compute(Inputs& inputs, Outputs& outputs, const Geometry& geometry, unsigned mask) {
+#pragma unroll
+  for (int k = 0; k < PACK; ++k) {
+    if (!(mask >> k & 1)) continue;
+    functor([&](auto i) { return inputs[i].element(geometry, k); },
+            [&](auto i, auto value) {
+              auto term = convert<Term<i.value>>(value);
+              if constexpr (SUMS) if (is<i.value>(geometry, SUMMED)) term = outputs[i].at[k] + term;
+              outputs[i].at[k] = term;
+            });
+  }
+}
+
+// Unless RAGGED, each pack exists in whole or not at all, which halves the instructions.
+template <bool RAGGED> INLINE void run_steps(char* const* data, const Geometry& geometry, Thread& thread) {
+  const auto step_of = [&](Extent extent, bool is_last) {
+    return Step{extent, extent.mask(thread.row, thread.first), is_last};
+  };
+  const Step usual = step_of(thread.usual, false), last = step_of(thread.last, true);
+  const bool inside = !RAGGED || thread.stays_inside(data, geometry);
+  Inputs inputs = {};
+  Outputs outputs = {};
+  const auto existing = [](Step step) { return Step{step.extent, RAGGED ? step.mask : FULL, step.is_last}; };
+  const auto load = [&](Step step, bool still) {
+    if (step.mask) for_each<0, INPUTS>([&](auto i) {
+      if (is<i.value>(geometry, TURNED) || is<i.value>(geometry, STILL) != still) return;
+      inputs[i].load(geometry, thread, existing(step), inside);
+    });
+  };
+  const auto finish_sums = [&](Step step, bool still) {
+    if constexpr (SUMS) for_each<INPUTS, OPERANDS>([&](auto i) {
+      if (!is<i.value>(geometry, SUMMED) || is<i.value>(geometry, STILL) != still) return;
+      sum_and_store<i.value>(outputs[i], geometry, thread, step.extent);
+      outputs[i] = {};
+    });
+  };
+  for_each<0, INPUTS>([&](auto i) { inputs[i].locate(geometry, thread); });
+  // What stays still is loaded once, and summed once.
+  load(usual, true);
+#pragma unroll 1
+  for (int left = thread.steps; left > 0; --left, thread.advance(geometry)) {
+    const Step step = left > 1 ? usual : last;
+    for_each<0, INPUTS>([&](auto i) {
+      if (is<i.value>(geometry, TURNED)) inputs[i].load_across(geometry, thread, step);
+    });
+    load(step, false);
+    for_each<0, INPUTS>([&](auto i) {
+      if (is<i.value>(geometry, TURNED)) inputs[i].turn(geometry, thread, step, existing(step).mask);
+    });
+    if (step.mask) {
+      compute(inputs, outputs, geometry, existing(step).mask);
+      for_each<INPUTS, OPERANDS>([&](auto i) {
+        if (is<i.value>(geometry, SUMMED | UNWANTED)) return;
+        store<i.value>(outputs[i], geometry, thread, existing(step).mask);
+      });
+    }
+    finish_sums(step, false);
+  }
+  finish_sums(usual, true);
 }
 
 INLINE void run(char* const* data, const Geometry& geometry) {
   Thread thread(data, geometry);
-  const int first_room = thread.room();
-  Results<Term> totals = {};
-#pragma unroll 1
-  for (int steps_left = geometry.steps; steps_left > 0; --steps_left) {
-    const int room = thread.room();
-    if constexpr (SUMS) {
-      Results<Term> terms = {};
-      if (room > 0) terms.compute(load(geometry, thread, room));
-      for_each<INPUTS, OPERANDS>([&](auto i) {
-        if (data[i.value]) sum_and_store<i.value>(terms.of[i], totals.of[i], geometry, thread, first_room, steps_left == 1);
-      });
-    } else if (room > 0) {
-      Results<Stored> results;
-      results.compute(load(geometry, thread, room));
-      for_each<INPUTS, OPERANDS>([&](auto i) {
-        if (data[i.value]) store<i.value>(results.of[i], geometry, thread.address[i.value], room);
-      });
-    }
-    thread.advance(geometry);
-  }
+  if constexpr (SPECIALISED) if (!thread.is_ragged(geometry)) return run_steps<false>(data, geometry, thread);
+  run_steps<true>(data, geometry, thread);
 }

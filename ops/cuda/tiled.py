@@ -1,14 +1,13 @@
 """Plans a launch of tiled.cuh, the kernel for sums, transposed inputs and strided outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import prod
 from typing import NamedTuple
 
-from .layout import Layout, Operand, Walk, dense_strides, divisor_word
+from .layout import Layout, Operand, Walk, dense_strides, divisor_word, paired
 from .source import MIN_RANK, Structure, working_dtype
-from .tiling import WARP, Tile, choose_tile
-
-_WHOLE, _OVER_LANES, _OVER_ROWS, _OVER_STEPS, _PARTIAL = 1, 2, 4, 8, 16
+from .tile import RUN_AXES, SUMMED, WARP, Sums, Tile
+from .tiling import choose_tile
 
 
 class Partial(NamedTuple):
@@ -23,11 +22,14 @@ def tiled_walk(layout: Layout) -> tuple[Walk, dict[int, Partial]]:
     """The walk, and the outputs in whose place it writes partial sums, by their number."""
     tile = choose_tile(layout)
     partials = {i: _partial(tile, o) for i, o in enumerate(layout.outputs) if tile.partial_bytes(o)}
-    sums = any(output.wanted and 0 in output.strides for output in layout.outputs)
+    sums = any(access & SUMMED for access in tile.accesses)
     rank = max(MIN_RANK, len(layout.sizes))
     geometry = _Geometry(tile, rank).words(partials)
+    for output in layout.outputs if sums else layout.outputs[:1]:
+        geometry += _sum_words(tile.sums(output))
     structure = Structure.SUMMING if sums else Structure.TILED
-    return Walk(structure, rank, prod(tile.grid), tile.warps * WARP, geometry), partials
+    accesses = tuple(tile.accesses)
+    return Walk(structure, rank, prod(tile.grid), tile.warps * WARP, geometry, accesses), partials
 
 
 def _partial(tile: Tile, output: Operand) -> Partial:
@@ -38,76 +40,84 @@ def _partial(tile: Tile, output: Operand) -> Partial:
     return Partial(tile.partial_bytes(output), Layout(sizes, (shares,), (totals,)))
 
 
+def _sum_words(sums: Sums) -> list[int]:
+    """The `Sum` struct of tile.cuh."""
+    near, far = sums.near, sums.far
+    in_row = near.length * far.length
+    return [
+        *(paired(sums.number, in_row), paired(near.stride, far.stride - near.stride * near.length)),
+        *(divisor_word(in_row), divisor_word(near.length)),
+        *(paired(sums.sharers.bit_length() - 1, sums.rows_summed), paired(*sums.outer), paired(*sums.inner)),
+    ]
+
+
 class _Geometry:
-    """The `Geometry` struct of tiled.cuh."""
+    """The `Geometry` struct of tile.cuh, up to its sums."""
 
     def __init__(self, tile: Tile, rank: int) -> None:
         self.tile, self.layout, self.rank = tile, tile.layout, rank
         self.grid_axes = [axis for axis, blocks in enumerate(tile.grid) if blocks > 1]
-        # If no large operand can move in whole packs, single accesses coalesce best when lanes take turns.
-        large = [operand for operand in self.layout.operands if all(operand.strides)]
-        self.spacing = 1 if any(map(self._is_whole, large)) else tile.lanes
+        self.periods = [prod(self.layout.sizes[: min(axis, tile.top)]) for axis in range(1, RUN_AXES)]
 
     def words(self, partials: dict[int, Partial]) -> list[int]:
         tile, layout = self.tile, self.layout
-        elements_per_step = tile.step_extents[0] // self.spacing if tile.step_axis == 0 else 0
         words = [
-            tile.lanes,
-            tile.rows,
-            tile.steps,
-            WARP // tile.lanes,
-            len(self.grid_axes),
-            elements_per_step,
+            *(paired(tile.warps * WARP, tile.lanes), paired(tile.rows, tile.run)),
+            *(paired(len(self.grid_axes), tile.steps), tile.fewer_steps),
+            *map(divisor_word, (tile.lanes, tile.rows, *self.periods)),
         ]
-        words += [divisor_word(tile.lanes), divisor_word(self.spacing)]
         for axis in self.grid_axes:
             words += [tile.grid[axis], divisor_word(tile.grid[axis])]
         words += [0, 0] * (self.rank - len(self.grid_axes))
-        # An axis of None has one element, and nothing moves along it.
-        for bounded in (0, tile.row_axis or None, tile.step_axis or None):
-            size = 1 if bounded is None else layout.sizes[bounded]
-            words += [size, *self._walk([axis == bounded for axis in range(len(layout.sizes))])]
-        for operand in layout.inputs:
-            words += [self._access(operand), *self._walk(operand.strides)]
-        for number, output in enumerate(layout.outputs):
-            if number in partials:
-                words += [self._sums(output) | _PARTIAL, *self._partial_walk(partials[number])]
-            else:
-                words += [self._sums(output) | self._access(output), *self._walk(output.strides)]
+        words += self._countdown(tile.top, tile.run // tile.length)
+        words += self._countdown(tile.row_axis) if tile.rows > 1 else [1, *self._walk([0] * (2 + self.rank))]
+        words += self._countdown(tile.step_axis)
+        start, row, *blocks = tile.phase
+        words += [start, *self._walk([row, 0, *blocks])]
+        for number, (operand, access) in enumerate(zip(layout.operands, tile.accesses, strict=True)):
+            partial = partials.get(number - len(layout.inputs))
+            strides = partial.layout.inputs[0].strides[:-1] if partial else operand.strides
+            moves = self._partial_moves(partial) if partial else tile.moves(strides)
+            words += [paired(access, strides[0]), paired(*self._jumps(strides))]
+            words += [*self._pack_bounds(operand), *self._walk(moves)]
         return words
 
-    def _is_whole(self, operand: Operand) -> bool:
-        return self.layout.has_whole_packs(operand, operand.strides[1:])
+    def _countdown(self, counted: int, unit: int = 1) -> list[int]:
+        """A counter of what is left of an axis."""
+        strides = [-unit * (axis == counted) for axis in range(len(self.layout.sizes))]
+        return [unit * self.layout.sizes[counted], *self._walk(self.tile.moves(strides))]
 
-    def _access(self, operand: Operand) -> int:
-        return _WHOLE * (self.spacing == 1 and self._is_whole(operand))
+    def _jumps(self, strides: Sequence[int]) -> Iterable[int]:
+        """How much further than its stride an operand moves where a run goes on to the next axis."""
+        for axis in range(1, RUN_AXES):
+            yield (
+                strides[axis] - strides[axis - 1] * self.layout.sizes[axis - 1]
+                if axis <= self.tile.top
+                else 0
+            )
 
-    def _sums(self, output: Operand) -> int:
-        tile = self.tile
-        return (
-            _OVER_LANES * (not output.strides[0])
-            | _OVER_ROWS * (tile.rows > 1 and not output.strides[tile.row_axis])
-            | _OVER_STEPS * (not output.strides[tile.step_axis])
-        )
+    def _pack_bounds(self, operand: Operand) -> tuple[int, int]:
+        """The offsets of the first and the last pack that lie within its memory."""
+        reaches = [
+            stride * (size - 1) for stride, size in zip(operand.strides, self.layout.sizes, strict=True)
+        ]
+        last = sum(reach for reach in reaches if reach > 0)
+        return sum(reaches) - last, last - (self.layout.pack - 1) * operand.dtype.itemsize
 
-    def _walk(self, strides: Sequence[int], block_strides: Sequence[int] | None = None) -> list[int]:
-        """A `Walk`: how far something with these strides moves with each index of a thread."""
-        tile, pack = self.tile, self.layout.pack
-        element, lane = self.spacing, pack if self.spacing == 1 else 1
-        row = tile.lanes * pack if tile.row_axis == 0 else 1
-        step = tile.step_extents[tile.step_axis]
-        block_strides = block_strides or [s * extent for s, extent in zip(strides, tile.extents, strict=True)]
+    def _walk(self, moves: Sequence[int]) -> list[int]:
+        row, step, *blocks = moves
         return [
-            *(strides[0] * element, strides[0] * lane),
-            *(strides[tile.row_axis] * row, strides[tile.step_axis] * step),
-            *(block_strides[axis] for axis in self.grid_axes),
+            row,
+            step,
+            *(blocks[axis] for axis in self.grid_axes),
             *[0] * (self.rank - len(self.grid_axes)),
         ]
 
-    def _partial_walk(self, partial: Partial) -> list[int]:
+    def _partial_moves(self, partial: Partial) -> list[int]:
         *strides, share_stride = partial.layout.inputs[0].strides
-        block_strides = []
-        for stride, extent, blocks in zip(strides, self.tile.extents, self.tile.grid, strict=True):
-            block_strides.append(stride * extent or share_stride)
-            share_stride *= 1 if stride else blocks
-        return self._walk(strides, block_strides)
+        row, step, *blocks = self.tile.moves(strides)
+        for axis, stride in enumerate(strides):
+            if not stride:
+                blocks[axis] = share_stride
+                share_stride *= self.tile.grid[axis]
+        return [row, step, *blocks]

@@ -9,7 +9,7 @@ import numpy as np
 from optest import ArraySpec, UsageError, as_dtype
 
 from ..cuda.arrays import Array, check_cotangent, check_one_place, is_cupy
-from ..cuda.broadcasting import Broadcast, broadcast
+from ..cuda.broadcasting import Broadcast, broadcast, checked_axis
 from . import blocks
 from .formulas import FORMULAS
 
@@ -41,14 +41,15 @@ class Elementwise:
     def infer(self, *inputs: Array, axis: int = -1) -> list[ArraySpec]:
         return [ArraySpec(self._check(_named(inputs), axis).shape, self._result_dtype(inputs))]
 
-    def forward(self, inputs: Sequence[Array], axis: int) -> Array:
+    def forward(self, inputs: tuple[Array, ...], axis: int) -> Array:
         if is_cupy(inputs[0]):
-            promoted = self._promoted(inputs)
-            out_dtypes = None if promoted is None else (promoted,)
-            result = self.kernels.forward(*inputs, axis=axis, out_dtypes=out_dtypes)
+            promoted = self._promoted(inputs) if self._promotions else None
+            axis = axis if type(axis) is int else checked_axis(self.op_type, axis)
+            options = axis, None if promoted is None else (promoted,), None, 0
+            (result,) = self.kernels.forward.run(inputs, options)
         else:
             operands = self._numpy(_named(inputs))
-            frame, inputs = self._check(operands, axis), [*operands.values()]
+            frame, inputs = self._check(operands, axis), (*operands.values(),)
             result = blocks.forward(FORMULAS[self.op_type], frame, inputs, self._result_dtype(inputs))
         if self._divides and inputs[0].dtype.kind == "i" and result.size and _holds_zero(inputs[1]):
             raise UsageError(f"{self.op_type} cannot divide integers by zero, but y holds a 0.")

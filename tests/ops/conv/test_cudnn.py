@@ -131,12 +131,14 @@ def test_repeated_calls_with_other_values_and_layouts(cupy, on_gpu, plans, data_
         moved[...] = array
         return moved
 
+    def channels_last(array):
+        return array.transpose(0, 2, 3, 1).copy().transpose(0, 3, 1, 2)
+
     attrs = {**attrs, "data_format": data_format}
-    for seed, change in enumerate([cupy.copy, misaligned, cupy.asfortranarray] * 2):
-        _, x, w = on_gpu(*SMALL, dtype="float16", seed=seed, **attrs)
-        expected = reference.conv2d(x.get(), w.get(), **attrs)
-        for arrays in [(change(x), w), (x, change(w)), (x, w)]:
-            optest.assert_close(optest_ops.conv2d(*arrays, **attrs).get(), expected)
+    for seed, change in enumerate([cupy.copy, misaligned, cupy.asfortranarray, channels_last] * 2):
+        g, x, w = operands = on_gpu(*SMALL, dtype="float16", seed=seed, **attrs)
+        for arrays in [(change(g), x, w), (g, change(x), w), (g, x, change(w)), operands]:
+            assert_right(products(*arrays, **attrs), operands, **attrs)
 
 
 def test_exhaustive_search_times_the_plans_once(on_gpu, plans, monkeypatch):

@@ -10,6 +10,7 @@
 #define __global__
 #define __grid_constant__
 #define __launch_bounds__(...)
+#define __builtin_assume(...)
 #define __shared__ static
 
 struct alignas(8) uint2 { unsigned x, y; };
@@ -17,6 +18,9 @@ struct alignas(16) uint4 { unsigned x, y, z, w; };
 static struct { unsigned x; } threadIdx, blockIdx;
 
 template <class T> T min(T a, T b) { return a < b ? a : b; }
+
+template <class T> T max(T a, T b) { return a < b ? b : a; }
+static void prefetch(const void*) {}
 
 static float float_from_half(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 
@@ -51,27 +55,40 @@ static float toward_zero(long double x) {
 
 // Each thread of a block is a fiber. They take turns, and each runs as far as its next barrier.
 static ucontext_t scheduler, fibers[1024];
-static unsigned finished;
+static unsigned block_size, events;
+static bool finished[1024];
 static void (*thread_body)();
 
-static void __syncthreads() { swapcontext(&fibers[threadIdx.x], &scheduler); }
+struct Barrier {
+  unsigned arrived, round;
+
+  void wait(unsigned threads) {
+    const unsigned mine = round;
+    ++events;
+    if (++arrived == threads) arrived = 0, ++round;
+    while (round == mine) swapcontext(&fibers[threadIdx.x], &scheduler);
+  }
+};
+static Barrier block_barrier, warp_barriers[32];
+
+static void __syncthreads() { block_barrier.wait(block_size); }
 
 static void __syncwarp() {}
 
-// All warps of the engine's blocks shuffle together, so a barrier for the block serves.
 template <class T> T __shfl_down_sync(unsigned, T value, unsigned distance) {
   static T offered[1024];
   const unsigned self = threadIdx.x;
   offered[self] = value;
-  __syncthreads();
+  warp_barriers[self / 32].wait(32);
   if (self % 32 + distance < 32) value = offered[self + distance];
-  __syncthreads();
+  warp_barriers[self / 32].wait(32);
   return value;
 }
 
-// False if some threads ended while others waited at a barrier.
+// False if some threads wait at a barrier that others never reach.
 static bool run_block(unsigned threads, bool has_barriers) {
   static char stacks[1024][1 << 15];
+  block_size = threads;
   for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) {
     if (!has_barriers) {
       thread_body();
@@ -81,10 +98,17 @@ static bool run_block(unsigned threads, bool has_barriers) {
     getcontext(&fiber);
     fiber.uc_stack = {stacks[threadIdx.x], 0, sizeof stacks[0]};
     fiber.uc_link = &scheduler;
-    makecontext(&fiber, [] { thread_body(), ++finished; }, 0);
+    finished[threadIdx.x] = false;
+    makecontext(&fiber, [] { thread_body(), finished[threadIdx.x] = true, ++events; }, 0);
   }
-  for (finished = 0; has_barriers && !finished;) {
-    for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) swapcontext(&scheduler, &fibers[threadIdx.x]);
+  for (unsigned running = threads * has_barriers; running;) {
+    events = 0;
+    for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) {
+      if (finished[threadIdx.x]) continue;
+      swapcontext(&scheduler, &fibers[threadIdx.x]);
+      running -= finished[threadIdx.x];
+    }
+    if (!events) return false;
   }
-  return !has_barriers || finished == threads;
+  return true;
 }

@@ -13,7 +13,6 @@ import sys
 import tempfile
 from contextlib import contextmanager
 from functools import cache
-from math import prod
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import SkipTest, mock
@@ -22,34 +21,42 @@ import numpy as np
 
 from optest_ops.cuda import device
 from optest_ops.cuda.compiler import cache_directory
+from optest_ops.cuda.launching import bind
 from optest_ops.cuda.source import included
 
 DEVICE = -1
 _FENCE, _POISON = 256, 0xFB
 _FLAGS = "-std=c++17 -O0 -w -shared -fPIC -fwrapv -fno-strict-aliasing -fsanitize=alignment"
 _LAUNCH = """
-extern "C" int launch(unsigned blocks, unsigned threads, char** pointers, void* words, unsigned bytes) {{
-  static char** data;
+extern "C" int launch(unsigned blocks, unsigned threads, void** arguments) {{
+  static char* data[engine::OPERANDS];
   static engine::Geometry* geometry;
-  data = pointers, geometry = static_cast<engine::Geometry*>(words);
+  for (int i = 0; i < engine::OPERANDS; ++i) data[i] = *static_cast<char**>(arguments[i]);
+  geometry = static_cast<engine::Geometry*>(arguments[engine::OPERANDS]);
   thread_body = [] {{ engine::run(data, *geometry); }};
-  if (bytes != sizeof(engine::Geometry)) return 1;
-  for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) if (!run_block(threads, {has_barriers})) return 2;
-  return 0;
+  for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {{
+    if (!run_block(threads, {has_barriers})) return false;
+  }}
+  return true;
 }}
+extern "C" int geometry_bytes() {{ return sizeof(engine::Geometry); }}
 """
 _fences = []
+
+
+def _allocate(nbytes):
+    memory = np.full(nbytes + 3 * _FENCE, _POISON, np.uint8)
+    start = _FENCE + -memory.ctypes.data % _FENCE
+    _fences.extend([memory[:start], memory[start + nbytes :]])
+    return SimpleNamespace(bytes=memory[start : start + nbytes], ptr=nbytes and memory.ctypes.data + start)
 
 
 class HostArray:
     """As much of `cupy.ndarray` as the operators use."""
 
-    def __init__(self, shape, dtype):
-        nbytes = prod(shape) * np.dtype(dtype).itemsize
-        memory = np.full(nbytes + 3 * _FENCE, _POISON, np.uint8)
-        start = _FENCE + -memory.ctypes.data % _FENCE
-        _fences.extend([memory[:start], memory[start + nbytes :]])
-        self.host = memory[start : start + nbytes].view(dtype).reshape(shape)
+    def __init__(self, shape, dtype, memory):
+        self.memory = memory
+        self.host = memory.bytes.view(dtype).reshape(shape)
 
     @classmethod
     def of(cls, host):
@@ -80,13 +87,15 @@ def emulated_cupy():
     if not _has_compiler():
         raise SkipTest("Running kernels on the host needs g++ 12 or later.")
     cuda = SimpleNamespace(
-        runtime=SimpleNamespace(getDevice=lambda: DEVICE),
+        runtime=SimpleNamespace(getDevice=lambda: DEVICE, setDevice=lambda device: None),
+        driver=SimpleNamespace(launchKernel=_launch_kernel),
+        alloc=_allocate,
         get_current_stream=lambda device=DEVICE: SimpleNamespace(ptr=0),
     )
     real = sys.modules.get("cupy")
     sys.modules["cupy"] = SimpleNamespace(ndarray=HostArray, cuda=cuda)
     try:
-        with mock.patch.object(device, "load_kernel", _load_kernel):
+        with mock.patch.multiple(device, load_kernel=_load_kernel, bind=_bind):
             yield
         assert all((fence == _POISON).all() for fence in _fences), "A kernel wrote outside its arrays."
     finally:
@@ -107,17 +116,19 @@ def _has_compiler():
 @cache
 def _load_kernel(source, name):
     source = source.replace(included("instructions.cuh"), Path(__file__).with_suffix(".h").read_text())
-    library = ctypes.CDLL(_compiled(source + _LAUNCH.format(has_barriers=int(name.endswith("summing")))))
+    library = ctypes.CDLL(
+        _compiled(source + _LAUNCH.format(has_barriers=int(name.endswith(("summing", "tiled")))))
+    )
+    return SimpleNamespace(kernel=SimpleNamespace(ptr=library))
 
-    def kernel(grid, block, arguments):
-        *arrays, geometry = arguments
-        pointers = (ctypes.c_void_p * len(arrays))(*(None if a is None else a.data.ptr for a in arrays))
-        status = library.launch(
-            *grid, *block, pointers, ctypes.c_void_p(geometry.ctypes.data), geometry.nbytes
-        )
-        assert status == 0, ["", "The geometry has the wrong size.", "Threads disagree on a barrier."][status]
 
-    return SimpleNamespace(kernel=kernel)
+def _bind(kernel, grid, threads, addresses, geometry):
+    assert kernel.kernel.ptr.geometry_bytes() == geometry.nbytes
+    return bind(kernel, grid, threads, addresses, geometry)
+
+
+def _launch_kernel(library, blocks, _y, _z, threads, _ty, _tz, _shared, _stream, arguments, _extra):
+    assert library.launch(blocks, threads, ctypes.c_void_p(arguments)), "Threads disagree on a barrier."
 
 
 def _compiled(source):

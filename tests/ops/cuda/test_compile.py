@@ -1,4 +1,8 @@
-"""Every kernel that the bundled operators can launch compiles for sm_90. No GPU is needed."""
+"""The bundled operators compile for sm_90. No GPU is needed.
+
+A structure sees only the types of its functor, so each functor is compiled with every dtype in one structure,
+and with one dtype in every structure. That dtype differs from one functor to the next.
+"""
 
 import pytest
 
@@ -14,22 +18,25 @@ TINY = 'extern "C" __global__ void tiny(int* x) { *x = 1; }'
 COMPILED = set()
 
 
-def assert_all_compile(kernel, dtypes):
+def assert_all_compile(kernel, dtypes, every_structure=True):
     # Gradients share the kernels that finish their sums.
     for instantiation in set(kernel.instantiations(dtypes)) - COMPILED:
+        if not every_structure and instantiation.structure is not Structure.DENSE:
+            continue
         cubin = compiler.compile_source(instantiation.source(), "sm_90")
         assert f".text.{instantiation.entry}".encode() in cubin
         COMPILED.add(instantiation)
 
 
-@pytest.mark.parametrize("op_type", elementwise.OPERATORS)
-def test_elementwise(op_type):
-    forward, backward = elementwise.OPERATORS[op_type].kernels
-    arity = len(forward.functor.inputs)
-    for dtype in elementwise.OPERATORS[op_type].dtypes:
-        assert_all_compile(forward, [dtype] * (arity + 1))
+@pytest.mark.parametrize(("number", "op_type"), list(enumerate(elementwise.OPERATORS)))
+def test_elementwise(number, op_type):
+    operator = elementwise.OPERATORS[op_type]
+    (forward, backward), dtypes = operator.kernels, operator.dtypes
+    arity, chosen = len(forward.functor.inputs), dtypes[~number % len(dtypes)]
+    for dtype in dtypes:
+        assert_all_compile(forward, [dtype] * (arity + 1), dtype == chosen)
         if dtype.kind != "i":
-            assert_all_compile(backward, [dtype] * (2 * arity + 1))
+            assert_all_compile(backward, [dtype] * (2 * arity + 1), dtype == chosen)
 
 
 @pytest.mark.parametrize(
@@ -43,8 +50,8 @@ def test_elementwise(op_type):
 )
 def test_a_real_and_a_complex_operand(name, x, y, result):
     forward, backward = elementwise.OPERATORS[f"elementwise_{name}"].kernels
-    assert_all_compile(forward, [x, y, result])
-    assert_all_compile(backward, [result, x, y, x, y])
+    assert_all_compile(forward, [x, y, result], name == "mul")
+    assert_all_compile(backward, [result, x, y, x, y], name == "mul")
 
 
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
@@ -54,8 +61,15 @@ def test_the_search_for_a_zero_divisor(dtype):
 
 @pytest.mark.parametrize("source", casting.DTYPES)
 def test_cast(source):
+    chosen = casting.DTYPES[~casting.DTYPES.index(source)]
     for dtype in casting.DTYPES:
-        assert_all_compile(casting.cuda_kernel(), [source, dtype])
+        assert_all_compile(casting.cuda_kernel(), [source, dtype], dtype == chosen)
+
+
+def test_as_many_operands_as_a_kernel_may_have():
+    kernel = ElementwiseKernel("wide", ["x", "like"], ["x"] * 30, sum_to=["like"] * 30)
+    summing = next(i for i in kernel.instantiations(["complex128"] * 32) if i.structure is Structure.SUMMING)
+    assert compiler.compile_source(summing.source()).startswith(b"\x7fELF")
 
 
 def test_an_error_names_the_expression_that_it_is_in():

@@ -1,5 +1,7 @@
 """What only a real GPU can show: streams, offsets past 32 bits, and the memory that a sum takes."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -45,6 +47,17 @@ def test_every_launch_is_on_the_callers_stream(cupy):
         dx, dy = optest_ops.elementwise_mul_grad(x, x, y)
         assert (dx.get() == 1).all()
         assert (dy.get() == 1 << 14).all()
+
+
+def test_new_threads_share_a_plan(cupy):
+    def doubled(x):
+        return [optest_ops.elementwise_add(x, x) for _ in range(500)]
+
+    inputs = [cupy.full(8, number, np.float32) for number in range(4)]
+    doubled(inputs[0])
+    with ThreadPoolExecutor(4) as threads:
+        for number, results in enumerate(threads.map(doubled, inputs)):
+            assert (cupy.stack(results).get() == 2 * number).all()
 
 
 def test_huge_arrays(cupy, huge):

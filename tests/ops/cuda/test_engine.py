@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal
 
 from optest import UsageError
 from optest_ops import ElementwiseKernel
+from optest_ops.cuda import planning, tiled, tiling
 
 PAIR = ElementwiseKernel("pair", ["x", "y", "z"], ["x + y * z", "x - z"])
 SUMS = ElementwiseKernel("sums", ["g", "x", "y"], ["g * y", "g + x"], sum_to=["x", "y"])
@@ -88,9 +89,80 @@ def test_random_sums(engine_machine, dtype):
         check_sums(engine_machine, *(scrambled(rng, array) for array in arrays), wanted)
 
 
+@pytest.fixture
+def replanning():
+    """Forgets the plans of earlier calls, and in the end those of the test."""
+
+    def forget():
+        PAIR._plan.cache_clear()
+        SUMS._plan.cache_clear()
+
+    forget()
+    yield forget
+    forget()
+
+
+def operands(shape, y_shape, dtype="float16"):
+    """A `y_shape` of None is x's shape, with its last two axes swapped in memory."""
+    rng = np.random.default_rng(11)
+    g, x, y = (whole_numbers(rng, s, dtype) for s in (shape, shape, shape if y_shape is None else y_shape))
+    return g, x, y.swapaxes(-1, -2).copy().swapaxes(-1, -2) if y_shape is None else y
+
+
 @pytest.mark.parametrize(
     ("shape", "y_shape"),
     [
+        ((3, 45, 101), (3, 1, 101)),
+        ((3, 45, 101), (45, 1)),
+        ((2500, 3), (2500, 1)),
+        ((90, 7, 5, 3), (7, 1, 3)),
+        ((90, 7, 5, 3), (90, 1, 5, 1)),
+        ((5, 2101), (2101,)),
+        ((2, 72, 80), None),
+        ((2, 67, 77), None),
+    ],
+)
+def test_tiles_that_the_planner_passes_over_are_right_too(
+    engine_machine, replanning, monkeypatch, shape, y_shape
+):
+    arrays, rng, choose = operands(shape, y_shape), np.random.default_rng(12), tiled.choose_tile
+
+    def any_tile(layout):
+        if len(layout.inputs) == 1:
+            return choose(layout)
+        tiles = [tile for tile in tiling.stepped(layout, (1, 3, 8)) if tile.run * tile.rows > 100]
+        return tiles[rng.integers(len(tiles))]
+
+    monkeypatch.setattr(tiled, "choose_tile", any_tile)
+    for _ in range(12):
+        replanning()
+        check_sums(engine_machine, *arrays)
+
+
+@pytest.mark.parametrize(
+    ("shape", "y_shape"), [((1003, 5), (1003, 1)), ((3, 45, 101), (3, 1, 101)), ((72, 136), None)]
+)
+def test_a_kernel_compiled_for_its_accesses(engine_machine, replanning, monkeypatch, shape, y_shape):
+    monkeypatch.setattr(planning, "LARGE", 0)
+    check_sums(engine_machine, *operands(shape, y_shape))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "int8", "float64"])
+@pytest.mark.parametrize(
+    ("shape", "y_shape"),
+    [((91, 999, 101), (91, 1, 101)), ((1000, 1040), None), ((3, 601, 555), None), ((300_000, 3), None)],
+)
+def test_large_layouts(gpu, shape, y_shape, dtype):
+    check_pair(gpu, *operands(shape, y_shape, dtype))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize(
+    ("shape", "y_shape"),
+    [
+        ((61, 99, 101), (61, 99, 1)),
+        ((61, 99, 101), (61, 1, 101)),
+        ((200_001, 3), (200_001, 1)),
         ((3000, 200), (200,)),
         ((3000, 200), (3000, 1)),
         ((300, 130, 17), (130, 1)),
@@ -99,9 +171,8 @@ def test_random_sums(engine_machine, dtype):
         ((1_000_003,), ()),
     ],
 )
-def test_large_sums(gpu, shape, y_shape):
-    rng = np.random.default_rng(2)
-    check_sums(gpu, *(whole_numbers(rng, s, "float32") for s in (shape, shape, y_shape)))
+def test_large_sums(gpu, shape, y_shape, dtype):
+    check_sums(gpu, *operands(shape, y_shape, dtype))
 
 
 def test_every_tail_and_offset(engine_machine):

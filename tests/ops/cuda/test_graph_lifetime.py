@@ -87,16 +87,17 @@ def cuda(monkeypatch):
     }
     for name, function in functions.items():
         monkeypatch.setattr(driver, name, function)
-    construct = HostArray.__init__
-
-    def construct_with_memory(array, shape, dtype):
-        construct(array, shape, dtype)
-        array.memory = fake.allocator(array.host.nbytes)
-
-    monkeypatch.setattr(HostArray, "__init__", construct_with_memory)
     with emulated_cupy():
+        host_alloc = sys.modules["cupy"].cuda.alloc
+
+        def alloc(nbytes):
+            pointer = fake.allocator(nbytes)
+            vars(pointer).update(vars(host_alloc(nbytes)))
+            return pointer
+
         vars(sys.modules["cupy"].cuda).update(
             get_current_stream=lambda device=-1: fake,
+            alloc=alloc,
             get_allocator=lambda: fake.allocator,
             using_allocator=fake.using_allocator,
             MemoryAsync=StreamOrderedMemory,

@@ -9,6 +9,7 @@ from optest_ops.cuda.broadcasting import broadcast
 from optest_ops.cuda.layout import divisor_word
 from optest_ops.cuda.planning import View, axis_order, new_view, schedule
 from optest_ops.cuda.source import Structure
+from optest_ops.cuda.tile import WHOLE
 from optest_ops.elementwise import OPERATORS
 
 HALF = np.dtype("float16")
@@ -34,6 +35,8 @@ def plan(kernel, *operands):
         ((500, 400), (400,), Structure.STRIDED),
         ((500,), View((500,), (2,), HALF, 2), Structure.STRIDED),
         ((500, 400), View((500, 400), (2, 1000), HALF), Structure.TILED),
+        ((1001, 999, 101), (101,), Structure.STRIDED),
+        ((1001, 999, 101), (1001, 1, 101), Structure.TILED),
         ((1 << 16, 1), (1 << 15,), Structure.TILED),
         ((3,), View((3,), (1 << 31,), HALF), Structure.TILED),
     ],
@@ -51,7 +54,27 @@ def test_partial_sums_stay_small_and_every_kernel_is_a_listed_one():
         x, y = (tuple(size if rng.random() < 0.6 else 1 for size in shape) for _ in range(2))
         work = plan(ADD.backward, shape, shape if rng.random() < 0.7 else x, y)
         assert max(work.scratch_bytes, default=0) <= prod(shape) * HALF.itemsize / 8, (shape, x, y)
-        assert {launch.instantiation for launch in work.launches} <= listed
+        assert {launch.instantiation._replace(accesses=()) for launch in work.launches} <= listed
+
+
+@pytest.mark.parametrize(
+    ("shape", "y"),
+    [
+        ((1001, 999, 101), (101,)),
+        ((1001, 999, 101), (1001, 1, 101)),
+        ((1001, 999, 101), (1001, 999, 1)),
+        ((128, 512, 512, 3), (3,)),
+        ((10_001, 9999), (9999,)),
+    ],
+)
+def test_odd_and_short_rows_move_in_whole_packs(shape, y):
+    g, x, _, dx, _ = plan(ADD.backward, shape, shape, y).launches[0].instantiation.accesses
+    assert g & x & dx & WHOLE
+
+
+def test_only_a_large_call_gets_a_kernel_of_its_own():
+    small = plan(ADD.backward, (100, 101), (100, 101), (101,))
+    assert not any(launch.instantiation.accesses for launch in small.launches)
 
 
 def test_division_by_multiplication_is_exact_below_2_to_the_31():
