@@ -8,6 +8,7 @@ import numpy as np
 
 from ..conv.geometry import check_like
 from ..dense.geometry import Geometry, check_needs_grad, fc_geometry
+from . import gemm
 from .activation import relu, relu_grad
 from .array import OneDNNArray, asarray, operand, run, zeros
 from .descriptors import Descriptor, any_format, ordered, row_major
@@ -27,9 +28,13 @@ def fc(
     input: Any, w: Any, bias: Any = None, *, in_num_col_dims: int = 1, activation_type: str = ""
 ) -> OneDNNArray:
     """`input`, flattened to a matrix at `in_num_col_dims`, times `w`, plus `bias`; then the activation."""
-    input, w, bias = _operands(input, w, bias)
+    plain = gemm.plain(input, w, bias)
+    input, w, bias = plain or _operands(input, w, bias)
     geometry = fc_geometry(input, w, bias, in_num_col_dims, activation_type)
-    result = _affine(geometry, input, w, bias)
+    if plain and gemm.is_short(geometry):
+        result = gemm.affine(geometry, input, w, bias)
+    else:
+        result = _affine(geometry, *_operands(input, w, bias))
     return relu(result) if geometry.relu else result
 
 
@@ -45,13 +50,19 @@ def fc_grad(
     out: Any = None,
 ) -> tuple[OneDNNArray | None, ...]:
     """The gradients of input, w and bias. With a relu, pass the forward's result as `out` to reuse it."""
-    input, w, bias = _operands(input, w, bias)
-    grad_out = operand("fc", "grad_out", grad_out)
+    plain = gemm.plain(grad_out, input, w, bias)
+    grad_out, input, w, bias = plain or (operand("fc", "grad_out", grad_out), *_operands(input, w, bias))
     geometry = fc_geometry(input, w, bias, in_num_col_dims, activation_type)
     check_like("fc", "grad_out", grad_out, geometry.output_shape, geometry.dtype)
     check_needs_grad("fc", needs_grad, input, w, bias)
+    if plain and gemm.is_short(geometry) and not geometry.relu:
+        return gemm.grads(geometry, plain, needs_grad)
+    grad_out, (input, w, bias) = operand("fc", "grad_out", grad_out), _operands(input, w, bias)
     if geometry.relu:
-        out = _affine(geometry, input, w, bias) if out is None else operand("fc", "out", out)
+        # The very product of the forward, so that an element at the kink falls on the same side.
+        out = (
+            fc(input, w, bias, in_num_col_dims=in_num_col_dims) if out is None else operand("fc", "out", out)
+        )
         check_like("fc", "out", out, geometry.output_shape, geometry.dtype)
         grad_out = relu_grad(grad_out, out)
     grad = grad_out.row_major().reshaped((geometry.rows, geometry.width))

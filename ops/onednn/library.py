@@ -16,8 +16,8 @@ _OUT_OF_MEMORY, _INVALID_ARGUMENTS, _UNIMPLEMENTED = 1, 2, 3
 _CPU_ENGINE = _IN_ORDER_STREAM = 1
 
 _ARGUMENT_TYPES = {"p": c_void_p, "i": c_int, "f": c_float, "z": c_size_t}
-# Functions that return a status, and a letter for each of their arguments.
-_CHECKED = {
+# Functions that return a status, and a letter for each of their arguments unless the caller converts them.
+_CHECKED: dict[str, str | None] = {
     "engine_create": "piz",
     "engine_destroy": "p",
     "stream_create": "ppi",
@@ -47,6 +47,7 @@ _CHECKED = {
     "primitive_create": "pp",
     "primitive_execute": "ppip",
     "primitive_destroy": "p",
+    "sgemm": None,
     "reorder_primitive_desc_create": "pppppp",
     "binary_primitive_desc_create": "ppipppp",
     "eltwise_backward_primitive_desc_create": "ppipppffpp",
@@ -159,9 +160,11 @@ def _wheel_library() -> str:
     )
 
 
-def _declare(library: ctypes.CDLL, name: str, result: Any, letters: str) -> Any:
+def _declare(library: ctypes.CDLL, name: str, result: Any, letters: str | None) -> Any:
     function = getattr(library, f"dnnl_{name}")
-    function.restype, function.argtypes = result, [_ARGUMENT_TYPES[letter] for letter in letters]
+    function.restype = result
+    if letters is not None:
+        function.argtypes = [_ARGUMENT_TYPES[letter] for letter in letters]
     return function
 
 
