@@ -153,15 +153,18 @@ def test_a_listed_value_that_the_reference_refuses_is_an_error():
 
 
 def test_an_unsupported_case_hides_no_other():
-    def picky(x, factor):
-        if x.size != 32:
-            raise Unsupported("It takes 32.")
+    def picky(x, factor, takes=lambda size: size == 32):
+        if not takes(x.size):
+            raise Unsupported("Not that size.")
         return factor * x
 
     failure(declare(lambda x: picky(x, 3), double, VECTOR))
-    assert any("It takes 32" in note for note in call(declare(lambda x: picky(x, 2), double, VECTOR)).notes)
-    with pytest.raises(unittest.SkipTest):
-        call(declare(lambda x: picky(x, 2), double, {"x": Tensor(3)}))
+    even = declare(lambda x: picky(x, 2, lambda size: size % 2 == 0), double, VECTOR)
+    assert any("Not that size" in note for note in call(even).notes)
+    # Right on the few cases that it takes, or with none.
+    for inputs in (VECTOR, {"x": Tensor(3)}):
+        with pytest.raises(unittest.SkipTest, match="Not that size"):
+            call(declare(lambda x: picky(x, 2), double, inputs))
 
 
 @pytest.mark.parametrize("framework", ["numpy", "torch", "jax"])

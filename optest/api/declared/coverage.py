@@ -59,8 +59,10 @@ class Coverage:
 
     def require_enough(self) -> None:
         cases = self.record.cases
-        passed, tried = cases.get("passed", 0), sum(cases.values()) - cases.get("unsupported", 0)
-        if not self._compared and "unsupported" in self._causes:
+        passed, refused = cases.get("passed", 0), cases.get("unsupported", 0)
+        tried = sum(cases.values()) - refused
+        # A kernel that takes only its few trivial cases, such as sums of no terms, has not been tested.
+        if refused and (not self._compared or tried < _LEAST_SHARE * (tried + refused)):
             raise self._causes["unsupported"]
         counts = ", ".join(f"{number} {status}" for status, number in cases.items())
         if not passed or (tried >= _FEW_CASES and passed < _LEAST_SHARE * tried):

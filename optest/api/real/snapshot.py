@@ -135,7 +135,7 @@ class Snapshot:
                 bound = Bound(_starting_with(self, call) if self.outputs else call)
             else:
                 wrt = [k for k in call.differentiable() if k in read.marked]
-                bound = self._with_cotangents(Bound(call, wrt))
+                bound = self.with_cotangents(Bound(call, wrt))
             findings = bound.as_coarse_as_layers(reference, terms.layer is not None).findings()
         for sentence in kernel.notes():
             record.note(sentence)
@@ -146,7 +146,7 @@ class Snapshot:
         constants = {arguments.names[k]: x for k, x in arguments.inputs.constants.items()}
         return described(arguments.names, arguments.args, {**constants, **arguments.attrs}, finding, seed)
 
-    def _with_cotangents(self, bound: Bound) -> Bound:
+    def with_cotangents(self, bound: Bound) -> Bound:
         if not self.cotangents:
             _require_link(bound)
             return bound

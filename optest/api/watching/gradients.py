@@ -111,14 +111,14 @@ class _AsReceived(Snapshot):
     rewind: Callable[[], None] | None
     reference: Function
 
-    def _with_cotangents(self, bound: Bound) -> Bound:
+    def with_cotangents(self, bound: Bound) -> Bound:
         call, flow = bound.call, self.flow
         assert call.reference
         kernel, reference = map(self._as_in_program, (call.kernel, call.reference))
         call = replace(call, kernel=kernel, reference=reference, wide_kernels=(), hurried=True)
         wrt = [k for k in bound.wrt or () if k not in self.twins and (not flow or k in flow.gradients)]
         if flow is None:
-            super()._with_cotangents(bound)  # A reference that has no gradient either ends the check.
+            super().with_cotangents(bound)  # A reference that has no gradient either ends the check.
             cotangents, gradients, judged = [], [None] * len(wrt), self.cut
         else:
             cotangents = [None if c is None else on_host(settled(c)) for c in flow.cotangents]
