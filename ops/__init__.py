@@ -1,7 +1,14 @@
 """The bundled operators, each a plain function on NumPy or CuPy arrays."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .casting import *  # noqa: F403
+    from .conv import *  # noqa: F403
+    from .dense import *  # noqa: F403
+    from .elementwise import *  # noqa: F403
+    from .reshaping import *  # noqa: F403
 
 # The start of a public name, and the family that defines it. Families load on first use.
 _FAMILIES = {

@@ -75,9 +75,11 @@ def test_a_type_checker_sees_every_public_name_and_catches_slips(tmp_path):
         "optest.OpTest().check_grad('X', 'Out', no_grads_set='Y')",
         "optest.OpTest().check_double_grad('X', 'Out', no_grads_set='Y')",
         "optest.create_test_fp16_class(optest.OpTest, grad_checks=False)",
+        "ops.elementwise_add(1, 2, axes=1)",
+        "ops.cast(1, 'int8', indtype='int8')",
     ]
     right = "optest.OpTest().check_double_grad('X', 'Out', no_grad_set={'Y'}, check_pir=True)"
-    lines = ["import optest", *slips, right, *(f"optest.{name}" for name in optest.__all__)]
+    lines = ["import ops, optest", *slips, right, *(f"optest.{name}" for name in optest.__all__)]
     (tmp_path / "test_mine.py").write_text("\n".join(lines))
     done = subprocess.run(
         [sys.executable, "-m", "mypy", tmp_path / "test_mine.py"], cwd=ROOT, capture_output=True, text=True

@@ -105,7 +105,8 @@ template <class T> struct Kept<true, T> { using type = Working<T>; };
 template <int i> using Term = typename Kept<SUMS, Stored<i>>::type;
 template <int i> using Terms = Elements<Term<i>>;
 
-template <int i> INLINE void store(const Terms<i>& terms, const Geometry& geometry, const Thread& thread, unsigned mask) {
+template <int i>
+INLINE void store(const Terms<i>& terms, const Geometry& geometry, const Thread& thread, unsigned mask) {
   ElementsOf<i> elements;
 #pragma unroll
   for (int k = 0; k < PACK; ++k) elements.at[k] = convert<Stored<i>>(terms.at[k]);

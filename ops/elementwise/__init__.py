@@ -1,17 +1,62 @@
 """The elementwise operators, and the engine on which their CUDA kernels are built."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from optest import Contract, register_kernel, register_operator
 
 from ..cuda.arrays import Array
 from .dispatch import COMPLEX, REAL, Elementwise
 
-__all__ = ["ElementwiseKernel", "relu", "relu_grad"]
+if TYPE_CHECKING:
+    from ..cuda.engine import ElementwiseKernel
+
+__all__ = [
+    "ElementwiseKernel",
+    "elementwise_add",
+    "elementwise_add_grad",
+    "elementwise_div",
+    "elementwise_div_grad",
+    "elementwise_fmax",
+    "elementwise_fmax_grad",
+    "elementwise_fmin",
+    "elementwise_fmin_grad",
+    "elementwise_heaviside",
+    "elementwise_heaviside_grad",
+    "elementwise_max",
+    "elementwise_max_grad",
+    "elementwise_min",
+    "elementwise_min_grad",
+    "elementwise_mod",
+    "elementwise_mod_grad",
+    "elementwise_mul",
+    "elementwise_mul_grad",
+    "elementwise_pow",
+    "elementwise_pow_grad",
+    "elementwise_sub",
+    "elementwise_sub_grad",
+    "relu",
+    "relu_grad",
+]
 
 OPERATORS: dict[str, Elementwise] = {}
 _Function = Callable[..., Any]
+
+
+class _Forward(Protocol):
+    def __call__(self, x: Array, y: Array, axis: int = -1) -> Array: ...
+
+
+class _Backward(Protocol):
+    def __call__(
+        self,
+        grad_out: Array,
+        x: Array,
+        y: Array,
+        axis: int = -1,
+        *,
+        needs_grad: Sequence[bool] = (True, True),
+    ) -> tuple[Array | None, ...]: ...
 
 
 def _register(operator: Elementwise, slots: list[str], forward: _Function, backward: _Function) -> None:
@@ -30,7 +75,7 @@ def _register(operator: Elementwise, slots: list[str], forward: _Function, backw
         )
 
 
-def _binary(name: str, meaning: str, dtypes: Sequence[str] = REAL) -> tuple[_Function, _Function]:
+def _binary(name: str, meaning: str, dtypes: Sequence[str] = REAL) -> tuple[_Forward, _Backward]:
     operator = Elementwise(f"elementwise_{name}", dtypes)
 
     def forward(x: Array, y: Array, axis: int = -1) -> Array:
@@ -45,7 +90,6 @@ def _binary(name: str, meaning: str, dtypes: Sequence[str] = REAL) -> tuple[_Fun
     backward.__doc__ = f"The gradients of x and y for `{operator.op_type}`, summed over broadcast axes."
     for function, public_name in ((forward, operator.op_type), (backward, f"{operator.op_type}_grad")):
         function.__name__ = function.__qualname__ = public_name
-        __all__.append(public_name)
     _register(operator, ["X", "Y"], forward, backward)
     return forward, backward
 

@@ -13,24 +13,10 @@ import optest
 from optest.frameworks import gate
 from optest.results.settings import settings
 
-from .corpus import require_device
 from .planted import both_twins, run_declared, sample, verdict
 
 SOURCE = Path(__file__).with_name("hazards.cu").read_text()
 THREADS = 256
-
-
-@pytest.fixture
-def cupy():
-    optest.require_place("cuda")
-    return pytest.importorskip("cupy")
-
-
-@pytest.fixture
-def torch():
-    module = pytest.importorskip("torch")
-    require_device("torch", "cuda")
-    return module
 
 
 @cache

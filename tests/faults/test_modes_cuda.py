@@ -3,27 +3,12 @@
 import numpy as np
 import pytest
 
-import optest
 from optest import Contract, KernelError, Size, Tensor, check_grad, check_output
 
 from ..harness.declaring import call, declare
-from .corpus import require_device
 from .planted import both_twins, sample, verdict
 from .test_hazards_cuda import kernel
 from .test_modes import shown_by
-
-
-@pytest.fixture
-def cupy():
-    optest.require_place("cuda")
-    return pytest.importorskip("cupy")
-
-
-@pytest.fixture
-def torch():
-    module = pytest.importorskip("torch")
-    require_device("torch", "cuda")
-    return module
 
 
 @pytest.fixture
