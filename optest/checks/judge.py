@@ -152,9 +152,9 @@ class Judge:
         return redrawn_findings(self, cold, rerun)
 
     def conclude(self) -> list[Finding]:
-        for k, bounds in self.limits.items():
-            if accepts_zeros(bounds):
-                return [cannot_fail(self.call.results.name(k), bounds.standard)]
+        for k in self.limits:
+            if accepts_zeros(self.limits[k]):
+                return [cannot_fail(self.call.results.name(k), self.limits[k].standard)]
         floats = [k for k, bounds in self.limits.items() if is_inexact(bounds.standard.storage)]
         # A pass may need no run at all, but its resolution is known only from some.
         is_first = self.call.record.resolution is None

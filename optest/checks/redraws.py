@@ -57,7 +57,7 @@ def later_findings(
 ) -> list[Finding]:
     """Most results for other values are plainly right by the spreads at hand, and need no runs."""
     with suppress(Unfair):
-        arrays, expected = judge.truth.comparable(results), expected or expected_at(judge, args)
+        expected, arrays = expected or expected_at(judge, args), judge.truth.comparable(results)
         if len(arrays) != len(expected) or not all(
             _plainly_right(judge, k, arrays[k], expected[k]) for k in judge.limits
         ):

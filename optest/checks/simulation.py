@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from ..calls.call import Call
 from ..calls.routine import Routine
 from ..inputs.changes import is_whole
-from ..numerics.arrays import Array, Values, dtype_of, namespace, size_of
+from ..numerics.arrays import Array, Values, blockwise, dtype_of, namespace, size_of
 from ..numerics.compare import Limits
 from ..numerics.dtypes import FLOAT16, FLOAT32, MINIFLOATS, is_inexact, limits, unit_roundoff
 from ..numerics.errors import tolerated
@@ -36,12 +36,15 @@ class Expected(NamedTuple):
     """How many outputs each element reaches, which a backward has to add up."""
 
     def least_limits(self, standard: Standard) -> Limits:
-        size = self.terms
-        if size is not None:
-            xp, unit = namespace(size), step_error(standard.precision)
-            drifts = sum_drift(self.count) / unit * (standard.precision != "float64")
-            size = xp.maximum(size, abs(self.values)) * xp.clip(drifts, UNSEEN_STEPS, None)
-            size = xp.maximum(size, self.noise / unit_spread(standard))
+        def sizes(values: Array, terms: Array, noise: Array, count: Array) -> Array:
+            xp, unit = namespace(terms), step_error(standard.precision)
+            drifts = sum_drift(count) / unit * (standard.precision != "float64")
+            size = xp.maximum(terms, abs(values)) * xp.clip(drifts, UNSEEN_STEPS, None)
+            return xp.maximum(size, noise / unit_spread(standard))
+
+        size = (
+            None if self.terms is None else blockwise(sizes, self.values, self.terms, self.noise, self.count)
+        )
         return replace(least_limits(self.values, standard, size), low=self.low, high=self.high)
 
 

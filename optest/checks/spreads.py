@@ -9,7 +9,7 @@ import numpy as np
 from ..calls.call import Call
 from ..numerics.arrays import Array, Values, dtype_of, finite_or, norm, sample, sample_positions, size_of
 from ..numerics.compare import Limits, allowed_error, errors
-from ..numerics.dtypes import is_inexact, widen
+from ..numerics.dtypes import FLOAT32, is_inexact, unit_roundoff, widen
 from ..numerics.errors import UsageError
 from ..numerics.lasting import lasting_limit, resolution
 from ..numerics.limits import AGGREGATE, counted, unit_spread, widened_by, with_room_for_few
@@ -120,7 +120,9 @@ class Spreads:
             return 1 / (np.abs(sampled.expected) / allowed_error(sampled)).max(initial=0)
         # What the spreads would have grown to by the last run, about as the range of a normal sample does.
         growth = (np.log(2 * _ORDINARY_RUNS) / np.log(2 * min(runs, _ORDINARY_RUNS))) ** 0.75
-        grown = np.where(sampled.magnitude > np.abs(sampled.expected), growth, 1) * sampled.magnitude
+        # A magnitude that no run has raised may still have been rounded up to a float32.
+        raised = sampled.magnitude > np.abs(sampled.expected) * (1 + unit_roundoff(FLOAT32))
+        grown = np.where(raised, growth, 1) * sampled.magnitude
         limit = lasting_limit(max(1, sampled.expected.size), _USUALLY_STUCK)
         limit = sampled.aggregate / unit_spread(sampled.standard) if self.call.contract.stateful else limit
         return float(resolution(sampled.expected / grown / unit_spread(sampled.standard), limit))

@@ -123,17 +123,24 @@ def blocks(array: Array, size: int | None = None) -> Iterator[Index]:
             yield (*outer, slice(start, start + step))
 
 
-def blockwise(function: Callable[..., Array], first: Array, *others: Array) -> Array:
-    """An elementwise `function` of arrays of one shape, with temporaries of bounded size."""
+def blockwise(function: Callable[..., Any], first: Array, *others: Array, spare: Values = ()) -> Any:
+    """An elementwise `function`, with temporaries of bounded size. It gives an array, or a tuple of them.
+
+    The `others` broadcast to `first`. The leading results may be written over the `spare` arrays, which have
+    their shape and dtype.
+    """
     pieces = list(blocks(first))
     if len(pieces) == 1 or not is_mutable(first):
         return function(first, *others)
-    result = None
+    xp, results = namespace(first), list(spare)
+    operands = [first, *(xp.broadcast_to(x, first.shape) for x in others)]
     for block in pieces:
-        piece = function(first[block], *(other[block] for other in others))
-        result = namespace(first).empty_like(first, dtype=piece.dtype) if result is None else result
-        result[block] = piece
-    return result
+        returned = function(*(x[block] for x in operands))
+        parts = returned if isinstance(returned, tuple) else (returned,)
+        results += [xp.empty_like(first, dtype=part.dtype) for part in parts[len(results) :]]
+        for result, part in zip(results, parts, strict=True):
+            result[block] = part
+    return tuple(results) if isinstance(returned, tuple) else results[0]
 
 
 def repeated(pattern: Array, shape: Sequence[int]) -> Array:

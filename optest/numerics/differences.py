@@ -6,7 +6,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .arrays import PERIOD, Array, cast, finite_or, namespace, norm, quantile, repeated, sample, size_of
+from .arrays import (
+    PERIOD,
+    Array,
+    blockwise,
+    cast,
+    finite_or,
+    namespace,
+    norm,
+    quantile,
+    repeated,
+    sample,
+    size_of,
+)
 from .dtypes import FLOAT32, FLOAT64, fits, unit_roundoff
 from .noise import noise_pattern
 
@@ -21,9 +33,14 @@ _CRISP = 2.0**-24
 _HAIR = {FLOAT64: 2.0**-42, FLOAT32: 2.0**-20}
 
 
-def uniform(like: Array, rng: np.random.Generator) -> Array:
+def draw(rng: np.random.Generator) -> int:
+    """It stands for a whole random array, which can be made again from it."""
+    return int(rng.integers(PERIOD))
+
+
+def uniform(like: Array, drawn: int) -> Array:
     """From -1 to 1, in the shape and on the device of `like`."""
-    return repeated(noise_pattern(like, int(rng.integers(PERIOD))), like.shape)
+    return repeated(noise_pattern(like, drawn), like.shape)
 
 
 def typical_size(x: Array) -> float:
@@ -37,29 +54,53 @@ def typical_size(x: Array) -> float:
 
 def step_sizes(x: Array, step: float, typical: float) -> Array:
     """`step` for every element, but more for those too large to feel it, and less for those near zero."""
-    xp, magnitudes = namespace(x), abs(x)
-    sizes = xp.clip(magnitudes * min(step / typical * 2**-6, 2**-10), step, None)
-    if step < typical / _LADDER:
-        sizes = xp.where(magnitudes > 0, xp.minimum(sizes, magnitudes / 16), sizes)
-    return xp.where(xp.isfinite(x), sizes, 0.0)
+    xp = namespace(x)
+
+    def sizes_for(x: Array) -> Array:
+        magnitudes = abs(x)
+        sizes = xp.clip(magnitudes * min(step / typical * 2**-6, 2**-10), step, None)
+        if step < typical / _LADDER:
+            sizes = xp.where(magnitudes > 0, xp.minimum(sizes, magnitudes / 16), sizes)
+        return xp.where(xp.isfinite(x), sizes, 0.0)
+
+    return blockwise(sizes_for, x)
 
 
-def inward(x: Array, sizes: Array, rng: np.random.Generator, least: float = 0.25) -> Array:
+def shares_of(x: Array, share: float, typical: float) -> Array:
+    """Of each finite element's size. A zero has the typical one."""
+    return blockwise(lambda x: finite_or(namespace(x).where(x == 0, typical, abs(x)), 0) * share, x)
+
+
+def inward(x: Array, sizes: Array, drawn: int, least: float = 0.25) -> Array:
     """A random displacement toward zero, and up from it, so that it leaves no usual domain."""
-    return namespace(x).where(x > 0, -sizes, sizes) * (least + (1 - least) * abs(uniform(x, rng)))
+
+    def displacement(x: Array, sizes: Array, noise: Array) -> Array:
+        return namespace(x).where(x > 0, -sizes, sizes) * (least + (1 - least) * abs(noise))
+
+    # Up to a period of noise is a view of the pool, which must stay as it is.
+    noise = uniform(x, drawn)
+    return blockwise(displacement, x, sizes, noise, spare=[noise] * (size_of(noise) > PERIOD))
+
+
+def hair_sizes(x: Array, dtype: np.dtype) -> Array:
+    return shares_of(x, _HAIR[dtype], typical_size(x))
 
 
 def hair_away(x: Array, dtype: np.dtype, rng: np.random.Generator, in_order: bool = False) -> Array:
     """A displacement that breaks ties and leaves zeros, yet is too small to change a smooth gradient."""
-    sizes = finite_or(namespace(x).where(x == 0, typical_size(x), abs(x)), 0) * _HAIR[dtype]
+    sizes = hair_sizes(x, dtype)
     if in_order:
         return sizes * (0 * sizes.reshape(-1) + 1 / size_of(x)).cumsum(0).reshape(x.shape)
-    return inward(x, sizes, rng)
+    return inward(x, sizes, draw(rng))
 
 
 def exact_displacement(x: Array, displacement: Array, dtype: np.dtype) -> Array:
     """`displacement` as it really is once `x + displacement` is rounded to `dtype`."""
-    return finite_or(cast(cast(x + displacement, dtype), FLOAT64) - x, 0)
+    return blockwise(lambda x, move: finite_or(cast(cast(x + move, dtype), FLOAT64) - x, 0), x, displacement)
+
+
+def ray_displacement(x: Array, step: float, typical: float, drawn: int, dtype: np.dtype) -> Array:
+    return exact_displacement(x, inward(x, step_sizes(x, step, typical), drawn), dtype)
 
 
 class Ray(NamedTuple):
@@ -70,6 +111,7 @@ class Ray(NamedTuple):
 
     step: float
     typical: float
+    drawn: int
     displacement: Array
     slopes: Array
     errors: Array
@@ -87,46 +129,41 @@ class Ray(NamedTuple):
 def best_ray(forward: Forward, x: Array, dtype: np.dtype, rng: np.random.Generator) -> Ray:
     """The ray with the least uncertain derivative. Most functions need only the first step that is tried."""
     typical = typical_size(x)
-
-    def ray(step: float) -> Ray:
-        displacement = inward(x, step_sizes(x, step, typical), rng)
-        return _follow(forward, x, exact_displacement(x, displacement, dtype), step, typical, dtype)
-
-    best = first = ray(typical * _FIRST_STEP[dtype])
-    if first.whole and dtype == FLOAT64:
-        return first  # A true staircase, which a long step would take for a slope.
+    best = _follow(forward, x, first_step := typical * _FIRST_STEP[dtype], typical, draw(rng), dtype)
+    if best.whole and dtype == FLOAT64:
+        return best  # A true staircase, which a long step would take for a slope.
     # Longer steps help against rounding. Only where they do not are shorter ones safe from it.
     for factor in (_LADDER, 1 / _LADDER):
         while best.noise > _CRISP * best.signal:
             step = best.step * factor
             if not typical * _SHORTEST < step <= max(typical, 1.0) * _LONGEST:
                 break
-            other = ray(step)
+            other = _follow(forward, x, step, typical, draw(rng), dtype)
             # A step so short that nothing moves lies between two of the forward's own roundings.
             stalled = best.signal > 4 * best.noise and other.signal / other.step < best.signal / best.step / 4
             if stalled or not other.noise / other.step < 0.5 * best.noise / best.step:
+                del other
                 break
             best = other
-        if best is not first or best.roundoff > unit_roundoff(FLOAT64):
+        if best.step != first_step or best.roundoff > unit_roundoff(FLOAT64):
             break
     return best
 
 
-def _follow(
-    forward: Forward, x: Array, displacement: Array, step: float, typical: float, dtype: np.dtype
-) -> Ray:
-    first, second, third, fourth = (forward(x + k * displacement) for k in (1, 2, 3, 4))
-    xp = namespace(first)
-    # The third difference holds the truncation error, the rounding noise and any kink that was crossed.
-    error = (fourth - first) - 3 * (third - second)
-    slopes, defined = (third - first) / 2 - error / 6, None
+def _follow(forward: Forward, x: Array, step: float, typical: float, drawn: int, dtype: np.dtype) -> Ray:
+    displacement, defined = ray_displacement(x, step, typical, drawn, dtype), None
+    outputs = [forward(x + k * displacement) for k in (1, 2, 3, 4)]
+    second, (error, slopes) = outputs[1], blockwise(_differenced, *outputs)
+    xp = namespace(second)
+    del outputs
     if not math.isfinite(float(error.sum())):
         defined = xp.isfinite(error)
         error, slopes, second = (xp.where(defined, part, 0) for part in (error, slopes, second))
     sampled = sample(second)
     single = dtype == FLOAT32 or (fits(sampled, FLOAT32) and bool(slopes.any()))
     roundoff = unit_roundoff(FLOAT32 if single else FLOAT64)
-    errors = abs(error) + 2 * roundoff * abs(second)
+    errors = blockwise(lambda error, second: abs(error) + 2 * roundoff * abs(second), error, second)
+    del error, second
     uncertainty = errors + _CRISP * abs(slopes)
     usual = quantile(sample(uncertainty), 0.9) or 1.0
     weights = usual / xp.clip(uncertainty, usual, None)
@@ -135,6 +172,7 @@ def _follow(
     return Ray(
         step,
         typical,
+        drawn,
         displacement,
         slopes,
         errors,
@@ -144,6 +182,12 @@ def _follow(
         norm(weights * slopes),
         norm(weights * errors),
     )
+
+
+def _differenced(first: Array, second: Array, third: Array, fourth: Array) -> tuple[Array, Array]:
+    # The third difference holds the truncation error, the rounding noise and any kink that was crossed.
+    error = (fourth - first) - 3 * (third - second)
+    return error, (third - first) / 2 - error / 6
 
 
 class Slopes(NamedTuple):

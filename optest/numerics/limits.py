@@ -20,6 +20,7 @@ from .arrays import (
     size_of,
     working_dtype,
 )
+from .bulky import narrowed
 from .compare import Limits
 from .dtypes import FLOAT32, fits, is_inexact, unit_roundoff, widen
 from .tolerances import Standard, step_error
@@ -61,7 +62,12 @@ def least_limits(expected: Array, standard: Standard, size: Array = None) -> Lim
         return xp.clip(finite_or(abs(cast(values, dtype)), 0), least, None)
 
     sizes = blockwise(magnitude, expected if size is None else size)
-    return Limits(standard, expected, WORST * spread, 0, AGGREGATE * spread, magnitude=sizes)
+    return Limits(standard, expected, WORST * spread, 0, AGGREGATE * spread, magnitude=_lean(sizes, standard))
+
+
+def _lean(magnitude: Array, standard: Standard) -> Array:
+    """float64's limits are too small a share of it for float32's range."""
+    return magnitude if standard.precision == "float64" else narrowed(magnitude)
 
 
 @np.errstate(all="ignore")
@@ -70,7 +76,8 @@ def widened_by(bounds: Limits, run: Array, base: Array, weight: float = 1.0) -> 
     xp = namespace(bounds.expected)
     run, base = beside(run, bounds.expected), beside(base, bounds.expected)
     dtype = working_dtype(run, base)
-    scale = weight / 2 / unit_spread(bounds.standard) if is_inexact(bounds.standard.storage) else 1
+    is_float = is_inexact(bounds.standard.storage)
+    scale = weight / 2 / unit_spread(bounds.standard) if is_float else 1
 
     def moved(run: Array, base: Array) -> Array:
         # A run that leaves the reference's domain says nothing.
@@ -78,9 +85,8 @@ def widened_by(bounds: Limits, run: Array, base: Array, weight: float = 1.0) -> 
 
     if bounds.magnitude is None:
         return replace(bounds, magnitude=blockwise(moved, run, base))
-    return replace(
-        bounds, magnitude=blockwise(lambda m, *x: xp.maximum(m, moved(*x)), bounds.magnitude, run, base)
-    )
+    widest = blockwise(lambda m, *x: xp.maximum(m, moved(*x)), bounds.magnitude, run, base)
+    return replace(bounds, magnitude=_lean(widest, bounds.standard) if is_float else widest)
 
 
 def with_float32_residue(bounds: Limits) -> Limits:

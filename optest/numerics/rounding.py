@@ -25,6 +25,7 @@ from .arrays import (
     sample,
     size_of,
 )
+from .bulky import spare
 from .dtypes import FLOAT32, unit_roundoff
 from .noise import noise_pattern, scaled
 from .scalars import as_setting
@@ -292,7 +293,8 @@ class Run:
     def _moved(self, values: Array, amount: float, least: float = 0.0, logarithm: bool = False) -> Array:
         if self._tape is None and not (least or self.rounding.by_value or self.rounding.keeps_unit_range):
             return scaled(values, amount, self._random.randrange(PERIOD), amount == self.rounding.unit)
-        return blockwise(partial(self._moved_with_care, amount, least, logarithm), values, self._base(values))
+        move = partial(self._moved_with_care, amount, least, logarithm)
+        return blockwise(move, values, self._base(values), spare=spare(values))
 
     def _moved_with_care(
         self, amount: float, least: float, logarithm: bool, values: Array, base: Array

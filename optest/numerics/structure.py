@@ -36,10 +36,15 @@ class Structure:
         )
 
     def sum_by_part(self, terms: Array) -> Array:
-        """Add up a flat vector with one term for each output element."""
+        """Add up a flat vector with one term for each output element. The result may be a view of it."""
         pieces = zip(split(terms, self.output_shapes), self.output_axes, strict=True)
-        totals = [_rows(piece, axes).sum(1) for piece, axes in pieces if axes is not None]
+        totals = [row_totals(_rows(piece, axes)) for piece, axes in pieces if axes is not None]
         return sum(totals[1:], totals[0])
+
+
+def row_totals(rows: Array) -> Array:
+    """A view, if each row has one element."""
+    return rows[:, 0] if rows.shape[1] == 1 else rows.sum(1)
 
 
 def _rows(array: Array, axes: Shape) -> Array:

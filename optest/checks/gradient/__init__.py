@@ -16,7 +16,7 @@ from ..hazards import run_trials
 from ..hazards.some_gradients import requiring
 from ..missing import with_missing
 from ..randomness import with_draws
-from .cotangents import cotangents_for, forward_outputs
+from .cotangents import cotangents_for, forward_outputs, leaning_of
 from .routes import GradientJudge
 
 
@@ -51,7 +51,9 @@ def check_gradients(
             call = with_draws(call)
             outputs = forward_outputs(call)
             backward = call.backward(cotangents_for(call, outputs, cotangents), wrt)
-            findings = run_trials(backward, lambda own: GradientJudge(call, own, wrt, outputs).if_fair())
+            leanings = list(map(leaning_of, outputs, backward.args))
+            del outputs
+            findings = run_trials(backward, lambda own: GradientJudge(call, own, wrt, leanings).if_fair())
         except Fault as fault:
             return [fault.finding]
     if findings or order == 1:

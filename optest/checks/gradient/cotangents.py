@@ -1,6 +1,7 @@
 """Runs the forward, and chooses what flows back into its outputs."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -103,21 +104,35 @@ def _random(output: Array, wanted: bool, rng: np.random.Generator) -> Array:
     return repeated(beside(convert(values, dtype_of(output)), output), output.shape)
 
 
-def coherent(cotangent: Array, output: Array) -> Array:
-    """Of one sign, larger, and leaning on the output: random signs cancel the mean terms of a wide norm."""
+class Leaning(NamedTuple):
+    """All that later cotangents need to know of an output."""
+
+    negative: Array
+    is_huge: bool
+    """A product with a value near the top of the range must not overflow."""
+
+
+def leaning_of(output: Array, cotangent: Array) -> Leaning | None:
     if cotangent is None or not size_of(cotangent):
+        return None
+    values = cast(output, working_dtype(output))
+    largest = float(finite_or(abs(values), 0).max())
+    return Leaning(values.real < 0, largest > float(limits(dtype_of(output)).max) / 8)
+
+
+def coherent(cotangent: Array, leaning: Leaning | None) -> Array:
+    """Of one sign, larger, and leaning on the output: random signs cancel the mean terms of a wide norm."""
+    if leaning is None:
         return cotangent
-    xp, dtype, work = namespace(output), dtype_of(output), working_dtype(output)
+    xp, dtype, work = namespace(cotangent), dtype_of(cotangent), working_dtype(cotangent)
     scale = -1.0 if widen(sample(cotangent, np.zeros(1, int)))[0].real > 0 else 1.0
-    # Its product with a value near the top of the range must not overflow.
-    if float(finite_or(abs(cast(output, work)), 0).max()) > float(limits(dtype).max) / 8:
-        scale /= 4
+    scale /= 4 if leaning.is_huge else 1
 
-    def leaning(cotangent: Array, output: Array) -> Array:
+    def leant(cotangent: Array, negative: Array) -> Array:
         size = abs(cast(cotangent, work)) * scale
-        return cast(xp.where(cast(output, work).real < 0, 0.75 * size, 2 * size), dtype)
+        return cast(xp.where(negative, 0.75 * size, 2 * size), dtype)
 
-    return blockwise(leaning, cotangent, output)
+    return blockwise(leant, cotangent, leaning.negative)
 
 
 def _account_for(call: Call, outputs: Values, lost: dict[int, Array]) -> None:

@@ -114,7 +114,8 @@ def _saturated(actual: Array, bounds: Limits, size_at: Callable[[float], Array])
     A backward gets it as a difference, such as 1 - y * y.
     `size_at` gives the gradient's size with its input scaled.
     """
-    xp, wrong, knee = namespace(actual), unexplained(actual, bounds), 0 * bounds.magnitude
+    xp, wrong = namespace(actual), unexplained(actual, bounds)
+    knee = xp.zeros_like(abs(cast(bounds.expected, working_dtype(bounds.expected))))
     sizes = (finite_or(cast(size_at(2.0**-halvings), dtype_of(knee)), 0) for halvings in range(_HALVINGS))
     size, half, dying = next(sizes), next(sizes), knee == 0
     for number, quarter in enumerate(sizes):

@@ -8,8 +8,9 @@ from itertools import count
 import numpy as np
 
 from ...numerics.arrays import Array, Values, beside, dtype_of, finite_or, namespace, on_host, sample, size_of
+from ...numerics.bulky import is_bulky
 from ...numerics.compare import Comparison, Limits, compare, errors, unexplained
-from ...numerics.differences import inward, step_sizes
+from ...numerics.differences import draw, inward, step_sizes
 from ...numerics.dtypes import MINIFLOATS
 from ...numerics.errors import tolerated
 from ...numerics.limits import table_limits, unit_spread, widened_by
@@ -62,14 +63,26 @@ class _MeasuredJudge(Judge):
         # A measurement adds up many elements, so a float8's one rounding is no longer bounded by half a step.
         return replace(standard, precision=storage.name) if storage in MINIFLOATS else standard
 
+    def begin(self, k: int, actual: Array, standard: Standard, base: Array = None) -> None:
+        super().begin(k, actual, standard, base)
+        if is_bulky(self.expected[k].values):
+            # They are in the limits now, and a plain pass does not ask for them again.
+            self.expected[k] = self.expected[k]._replace(terms=None, noise=None, count=None)
+
+    def in_full(self, k: int) -> Expected:
+        """The expected result, with the sizes that go with it."""
+        if (expected := self.expected[k]).terms is None:
+            sizes = self.truth.measured(k, self.truth.survey.loss)
+            self.expected[k] = expected._replace(terms=sizes.terms, noise=sizes.noise, count=sizes.count)
+        return self.expected[k]
+
     def exempt(self, k: int, actual: Array, bounds: Limits) -> Limits:
         """A part that reaches an output which is not finite may have no finite gradient."""
         probes, xp = self.truth.plans[k][0], namespace(actual)
         if xp.isfinite(actual).all():
             return bounds
-        tainted = (
-            probes.structure.sum_by_part(1.0 * ~namespace(probes.loss.base).isfinite(probes.loss.base)) > 0
-        )
+        base = probes.loss.base
+        tainted = probes.structure.sum_by_part(1.0 * ~namespace(base).isfinite(base)) > 0
         return bounds.excusing(beside(tainted, actual) & ~xp.isfinite(actual))
 
     def unseen_rounding(self, k: int, actual: Array) -> Limits:
@@ -87,7 +100,7 @@ class _MeasuredJudge(Judge):
 
         def nearby(_: Array) -> list[Array]:
             sizes = _OFF_TIES * step_sizes(probes.x, probes.ray.step, probes.ray.typical)
-            move = inward(probes.x, sizes, self.call.rng(f"kinks {next(self._draws)}"), least=0.1)
+            move = inward(probes.x, sizes, draw(self.call.rng(f"kinks {next(self._draws)}")), least=0.1)
             args, at = self.call.args, self.call.cotangents + probes.k
             return [
                 self._measured(k, [*args[:at], nudged(args[at], side * move), *args[at + 1 :]]).values
@@ -97,9 +110,7 @@ class _MeasuredJudge(Judge):
         if not unexplained(actual, bounds).any():
             return bounds
         for factor in _SHORTER:
-            bounds = _at_jumps(
-                actual, bounds, self.expected[k], probes.measure(probes.loss, plan, 1 / factor)
-            )
+            bounds = _at_jumps(actual, bounds, self.in_full(k), probes.measure(probes.loss, plan, 1 / factor))
         if (wrong := unexplained(actual, bounds)).any():
             bounds = self._on_fine_teeth(k, actual, bounds, wrong)
         if not _has_ties(probes.x):
@@ -119,7 +130,7 @@ class _MeasuredJudge(Judge):
 
     def _on_fine_teeth(self, k: int, actual: Array, bounds: Limits, wrong: Array) -> Limits:
         """A step across a sawtooth sees its height, not its slope. The kernel's slope suggests a step."""
-        (probes, plan), heights = self.truth.plans[k], self.expected[k].terms
+        (probes, plan), heights = self.truth.plans[k], self.in_full(k).terms
         unseen = wrong & (heights > 0) & (heights < abs(actual) * _MATCH)
         if not unseen.any():
             return bounds
@@ -148,7 +159,7 @@ class _MeasuredJudge(Judge):
         probes, plan = self.truth.plans[k]
         with tolerated():
             return probes.measure(self.truth.loss_at(args), plan)
-        return self.expected[k]
+        return self.in_full(k)
 
     def finding(self, k: int, actual: Array, result: Comparison, complaint: str = "") -> Finding:
         """In terms of the gradient's own elements, if they were measured singly."""
@@ -260,12 +271,12 @@ class ProbingJudge:
     def _singles(self, judge: _MeasuredJudge, j: int, failed: bool) -> Plan | None:
         """The elements that deserve a measurement of their own. After a failure, there are always some."""
         (probes, plan), standard = judge.truth.plans[j], judge.limits[j].standard
-        parts, width = probes.order.shape
+        parts, width = probes.ranks.shape
         if plan.size == 1 or (self.call.hurried and not failed):
             return None
         if failed and width <= _MESSAGE_PROBES and parts * width <= _MESSAGE_ELEMENTS:
             return probes.covering(1)
-        scores = _scores(probes, plan, judge.expected[j], standard)
+        scores = _scores(probes, plan, judge.in_full(j), standard)
         if not failed and (size := self._group_size(j, probes, standard)) < plan.size:
             scores = _scores(probes, plan := probes.covering(size), None, standard)
         starts = [np.linspace(0, width - 1, _MOST_PROBES).astype(int)[:, None]] * failed
@@ -279,9 +290,9 @@ class ProbingJudge:
 
     def _group_size(self, j: int, probes: Probes, standard: Standard) -> int:
         wanted = max(_LEAST_GROUP, int(_GROUP_ERROR / step_error(standard.precision)))
-        work = _WORK if namespace(probes.x) is np else _DEVICE_WORK
-        most = max(_MOST_PROBES, work // (size_of(probes.x) + len(probes.loss.base) + _CALL_WORK))
-        size = max(wanted, math.ceil(probes.order.shape[1] / most))
+        work = _WORK if namespace(probes.ranks) is np else _DEVICE_WORK
+        most = max(_MOST_PROBES, work // (size_of(probes.ranks) + probes.loss.size + _CALL_WORK))
+        size = max(wanted, math.ceil(probes.ranks.shape[1] / most))
         if size > wanted:
             self.call.record.note(
                 f"To bound the work, {self.call.results.name(j)} was probed in groups of {size:,}: "
@@ -320,7 +331,7 @@ def _real(standard: Standard) -> Standard:
 
 
 def _broad_plan(probes: Probes) -> Plan:
-    parts, width = probes.order.shape
+    parts, width = probes.ranks.shape
     return probes.covering(
         math.ceil(width / np.clip(_MEASUREMENTS // parts, _FEWEST_PROBES, _MOST_PROBES))
         if width > _BRANCHES
@@ -331,7 +342,7 @@ def _broad_plan(probes: Probes) -> Plan:
 def _scores(probes: Probes, plan: Plan, measured: Expected | None, standard: Standard) -> np.ndarray:
     """Each group's error in its least spreads. A kink may hide a fault, so it makes a suspect too."""
     measured = measured or probes.measure(probes.loss, plan)
-    own = namespace(probes.x).nan_to_num(probes.project(probes.gradient, plan, power=2) ** 0.5, posinf=0)
+    own = namespace(probes.ranks).nan_to_num(probes.project(probes.gradient, plan, power=2) ** 0.5, posinf=0)
     bounds = measured._replace(terms=measured.terms + own).least_limits(standard)
     scores = on_host(
         abs(errors(probes.project(probes.gradient, plan), bounds)) / bounds.magnitude
@@ -350,7 +361,7 @@ def _narrowed(probes: Probes, plan: Plan, standard: Standard) -> Plan:
 
 def _positions(probes: Probes, plan: Plan | None) -> np.ndarray:
     """The flat position of each single measurement; for None, of each part's elements in order."""
-    rows = probes.structure.rows(np.arange(size_of(probes.x)).reshape(probes.x.shape))
+    rows = probes.structure.rows(np.arange(size_of(probes.ranks)).reshape(probes.structure.shape))
     ordered = np.take_along_axis(rows, on_host(probes.order), 1)
     return ordered if plan is None else ordered[np.arange(len(ordered)), plan.starts]
 
@@ -361,7 +372,7 @@ def _kinked_values(probes: Probes, plan: Plan, bounds: Limits) -> np.ndarray:
     Elements of equal value are moved together, so the rounding that counts is that of the largest of them.
     """
     xp, widths = (
-        namespace(probes.x),
+        namespace(probes.ranks),
         (bounds.high - bounds.low) / (_LEAST_KINK * unit_spread(bounds.standard)),
     )
     kinked = on_host((widths > bounds.magnitude) & ~is_excused(bounds))

@@ -21,7 +21,7 @@ from ..redraws import expected_at, later_findings, plain_faults
 from ..references import require_responsive
 from ..shapes import inferred_finding, require_wide
 from ..simulation import Simulator
-from .cotangents import coherent
+from .cotangents import Leaning, coherent
 from .direct import DirectJudge
 from .leeway import is_excused
 from .loss import Survey, needs_reference
@@ -41,15 +41,15 @@ class GradientJudge:
         forward: Call,
         backward: Call,
         wrt: Sequence[int],
-        outputs: Values = (),
+        leanings: Sequence[Leaning | None] = (),
         by_forward: bool = False,
     ) -> None:
-        """`outputs` are the kernel's. With `by_forward`, no backward is trusted."""
-        self.forward, self.call, self.wrt, self.outputs, self.by_forward = (
+        """`leanings` are of the kernel's outputs. With `by_forward`, no backward is trusted."""
+        self.forward, self.call, self.wrt, self.leanings, self.by_forward = (
             forward,
             backward,
             wrt,
-            outputs,
+            leanings,
             by_forward,
         )
         self._judge: DirectJudge | ProbingJudge | None = None
@@ -79,7 +79,7 @@ class GradientJudge:
                             "shape", forward.results.name(k), tuple(cotangent.shape), tuple(output.shape)
                         )
                     )
-                if forward.generated and self.outputs and not namespace(output).isfinite(output).all():
+                if forward.generated and self.leanings and not namespace(output).isfinite(output).all():
                     raise Unfair("out of domain")
         return self
 
@@ -140,7 +140,7 @@ class GradientJudge:
         if found := self._misshapen(results):
             return found
         if self._judge is None:
-            if self.outputs and self.call.typical and not self._reference_has_gradients():
+            if self.leanings and self.call.typical and not self._reference_has_gradients():
                 require_responsive(self.forward)
             if self._is_verified_itself(results):
                 return []
@@ -161,7 +161,7 @@ class GradientJudge:
     def redrawn(self, cold: Values, rerun: Rerun) -> list[Finding]:
         count, call = self.call.cotangents, self.call
         inputs = changed_inputs(call, 0, call.seed % 64)
-        args = [*map(coherent, call.args[:count], self.outputs), *inputs]
+        args = [*map(coherent, call.args[:count], self.leanings), *inputs]
         with suppress(Unfair):
             # The true function goes first, since the values may be outside its domain.
             if self._judge and self._judge is self.by_reference:

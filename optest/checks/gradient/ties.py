@@ -1,6 +1,8 @@
 """Elements that tie may share a gradient in any way, but what they get must add up."""
 
+import operator
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -32,6 +34,8 @@ def probed_tie_findings(
 ) -> list[Finding]:
     """Move the elements with these `values` together. They stay tied, so the forward has a derivative."""
     loss, first = inputs[0].loss, min(inputs, key=lambda probes: probes.ray.step)
+    base, cotangent = loss.base, loss.cotangent
+    noise = first.noise_of(base)
     # Zero is a kink of its own for so many functions that its wide range would hide the others' errors.
     batches = [values[values == 0], *(values[values != 0][start::_BATCHES] for start in range(_BATCHES))]
     for batch in filter(np.size, batches):
@@ -41,22 +45,20 @@ def probed_tie_findings(
             * (1 - 2 * (p.x > 0))
             for p in inputs
         ]
+        makers = {p.k: partial(operator.getitem, moves, j) for j, p in enumerate(inputs)}
         ranges = []
         for scale in (1, 1 / _SHORTER):
-            behind, ahead = (
-                loss.outputs({p.k: p.x + side * scale * d for p, d in zip(inputs, moves, strict=True)})
-                for side in (-1, 1)
-            )
-            slopes = slopes_between(behind, loss.base, ahead, first.noise)
+            behind, ahead = (loss.outputs(loss.moved(makers, side * scale)) for side in (-1, 1))
+            slopes = slopes_between(behind, base, ahead, noise)
             ranges.append(
                 (
-                    float(loss.cotangent @ slopes.middle) / scale,
-                    float(abs(loss.cotangent) @ slopes.half) / scale,
+                    float(cotangent @ slopes.middle) / scale,
+                    float(abs(cotangent) @ slopes.half) / scale,
                 )
             )
         (middle, half), (closer, closer_half) = ranges
         # A jump or a pole shows as a difference between the two steps, which then excuses everything.
-        slack = 4 * (abs(middle - closer) + abs(half - closer_half)) + 4 * norm(loss.cotangent * first.noise)
+        slack = 4 * (abs(middle - closer) + abs(half - closer_half)) + 4 * norm(cotangent * noise)
         if slopes.undefined is not None and slopes.undefined.any():
             continue
         stated = sum(float(finite_or(g * d, 0).sum()) for g, d in zip(gradients, moves, strict=True))

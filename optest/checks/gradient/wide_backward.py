@@ -1,7 +1,8 @@
 """The operator's own backward in a wide type, which stands for the truth once differences agree with it."""
 
 import math
-from functools import cached_property
+from collections.abc import Mapping
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from ...numerics.arrays import (
     Values,
     as_pairs,
     beside,
+    blockwise,
+    cast,
     dtype_of,
     finite_or,
     from_pairs,
@@ -19,12 +22,13 @@ from ...numerics.arrays import (
     size_of,
     widened,
 )
-from ...numerics.differences import hair_away
+from ...numerics.bulky import Maker, SmallArrays, replaced
+from ...numerics.differences import draw, hair_sizes, inward
 from ...numerics.dtypes import FLOAT32, FLOAT64
 from ...numerics.errors import tolerated
 from ...numerics.rounding import Rounding
 from ..simulation import Expected, Simulator
-from .loss import Loss, Survey
+from .loss import Survey
 
 _AGREEMENT = {FLOAT64: 2.0**-23, FLOAT32: 2.0**-16}
 """How closely it must match differences, relative to the norm of the terms."""
@@ -39,7 +43,9 @@ class WideBackward(Simulator):
     def __init__(self, survey: Survey, routine: Routine) -> None:
         # Beside a reference, the kernel's own steps have no say in its limits.
         super().__init__(survey.call, routine, traced=survey.own)
-        self.survey = survey
+        self.survey, self._hairs = survey, SmallArrays()
+        self._errors: list[tuple[float, Array]] = []
+        """Of each ray: their norm, and their shares of it, for which float32 has the range."""
 
     def exact(self, args: Values) -> list[Expected]:
         return super().exact(self._off_ties(args))
@@ -60,59 +66,84 @@ class WideBackward(Simulator):
     @np.errstate(all="ignore")
     def uncertainty(self) -> float | None:
         """Of its agreement with differences, as a share of their size. None if they do not vouch for it."""
-        loss, most = self.survey.loss, 0.0
-        for k, ray in self.survey.rays.items():
-            point = [*loss.weighted(ray.weights), *loss.moved({k: loss.input(k) + 2 * ray.displacement})]
-            stated, measured = (
-                self._along(point, {k: ray.displacement})[0],
-                loss.cotangent * ray.weights * ray.slopes,
-            )
-            size = max(norm(stated), norm(measured))
-            allowed = _AGREEMENT[loss.dtype] * size + 4 * norm(loss.cotangent * ray.weights * ray.errors)
-            if not abs(float(stated.sum()) - float(measured.sum())) <= allowed or not ray.weights.any():
+        most = 0.0
+        for k in self.survey.inputs:
+            if (share := self._uncertainty_along(k)) is None:
+                self._errors.clear()
                 return None
-            if allowed * _STANDS_OUT * math.sqrt(size_of(stated)) < size:
-                most = max(most, allowed / size)
-            elif loss.dtype != FLOAT64 or size > 4 * allowed:
-                return None  # Otherwise there is nothing but float64's noise to measure.
+            most = max(most, share)
         return most
+
+    def _uncertainty_along(self, k: int) -> float | None:
+        loss, ray = self.survey.loss, self.survey.follow(k)
+        if not ray.weights.any():
+            return None
+        weights = loss.cotangent * ray.weights
+        noise, measured = 4 * norm(weights * ray.errors), weights * ray.slopes
+        size, total, scale = norm(measured), float(measured.sum()), norm(ray.errors) or 1.0
+        del weights, measured
+        self._errors.append((scale, blockwise(lambda errors: cast(errors / scale, FLOAT32), ray.errors)))
+        cotangents, moves = loss.weighted(ray.weights), {k: partial(self.survey.displacement, k)}
+        del ray
+        stated = self._along(loss.moved(moves, 2, cotangents), moves)[0]
+        size = max(norm(stated), size)
+        allowed = _AGREEMENT[loss.dtype] * size + noise
+        if not abs(float(stated.sum()) - total) <= allowed:
+            return None
+        if allowed * _STANDS_OUT * math.sqrt(size_of(stated)) < size:
+            return allowed / size
+        # It passes only if there is nothing but float64's noise to measure.
+        return None if loss.dtype != FLOAT64 or size > 4 * allowed else 0.0
 
     @np.errstate(all="ignore")
     def holds_at(self, args: Values) -> bool:
         """Whether it is roughly right at other values too, and so has kept nothing stale."""
         with tolerated():
-            loss = Loss(self.survey.loss.wide, args, self.call.cotangents)
-            moves = {k: ray.displacement for k, ray in self.survey.rays.items() if ray.signal}
-            near, far = (loss.outputs({k: loss.input(k) + t * d for k, d in moves.items()}) for t in (1, 3))
-            point = [*loss.cotangents, *loss.moved({k: loss.input(k) + 2 * d for k, d in moves.items()})]
-            stated = self._along(point, moves)
-            gap = sum(float(terms.sum()) for terms in stated) - float(loss.cotangent @ (far - near)) / 2
-            noise = sum(4 * norm(loss.cotangent * ray.errors) for ray in self.survey.rays.values())
+            loss = self.survey.loss.at(args)
+            moves = {k: partial(self.survey.displacement, k) for k in self._moving}
+            near, far = (loss.outputs(loss.moved(moves, times)) for times in (1, 3))
+            far -= near
+            measured = float(loss.cotangent @ far) / 2
+            del near, far
+            noise = sum(4 * scale * norm(loss.cotangent * shares) for scale, shares in self._errors)
+            stated = self._along(loss.moved(moves, 2, loss.cotangents), moves)
+            gap = sum(float(terms.sum()) for terms in stated) - measured
             return abs(gap) <= _ROUGHLY * min(filter(None, map(norm, stated)), default=0) + noise
         return False
 
-    def _along(self, args: Values, moves: dict[int, Array]) -> list[Array]:
+    def _along(self, args: Values, moves: Mapping[int, Maker]) -> list[Array]:
         """The terms of its derivative along each displacement. NaN if it gives none there."""
         with tolerated():
             gradients = dict(zip(self.survey.wrt, self.wide(args), strict=True))
-            pairs = [(beside(as_pairs(widened(gradients[k])), move), move) for k, move in moves.items()]
-            if all(gradient.shape == move.shape for gradient, move in pairs):
-                return [namespace(move).where(move != 0, gradient * move, 0) for gradient, move in pairs]
-        return [move * math.nan for move in moves.values()]
+            return [_terms(gradients[k], move()) for k, move in moves.items()]
+        return [move() * math.nan for move in moves.values()]
 
     def _off_ties(self, args: Values) -> Values:
-        count, moved = self.call.cotangents, list(args)
-        for k, hair in self._hairs.items():
-            moved[count + k] = nudged(args[count + k], hair)
-        return moved
+        count, loss = self.call.cotangents, self.survey.loss
+
+        def hair(k: int) -> Array:
+            return inward(x := loss.input(k), hair_sizes(x, loss.dtype), self._moving[k])
+
+        def moved(k: int) -> Array:
+            return nudged(args[count + k], self._hairs.made(k, partial(hair, k)))
+
+        return replaced(args, {count + k: partial(moved, k) for k in self._moving})
 
     @cached_property
-    def _hairs(self) -> dict[int, Array]:
+    def _moving(self) -> dict[int, int]:
+        """By input, what was drawn for its hair."""
         # An input that the outputs do not follow may be a mask, or the x of a step, which a move would flip.
-        loss, rng = self.survey.loss, self.call.rng("hair")
-        return {
-            k: hair_away(loss.input(k), loss.dtype, rng) for k, ray in self.survey.rays.items() if ray.signal
-        }
+        rng = self.call.rng("hair")
+        return {k: draw(rng) for k, ray in self.survey.rays.items() if ray.signal}
+
+
+def _terms(gradient: Array, move: Array) -> Array:
+    gradient = beside(as_pairs(widened(gradient)), move)
+    if gradient.shape != move.shape:
+        return move * math.nan
+    return blockwise(
+        lambda move, gradient: namespace(move).where(move != 0, gradient * move, 0), move, gradient
+    )
 
 
 def nudged(x: Array, move: Array) -> Array:

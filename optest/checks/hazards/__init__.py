@@ -62,9 +62,11 @@ def run_trials(call: Call, make_judge: Callable[[Call], Verdicts]) -> list[Findi
     found = every_config.naming(tuners, judge.findings(cold)) or next(
         filter(None, map(baseline.findings, HAZARDS)), []
     )
+    del baseline
     if not found:
+        del stage  # Its memory makes room for the last simulated runs.
         return judge.conclude()
-    del judge, baseline
+    del judge
 
     def judged(other: Call) -> list[Finding]:
         lenient = Baseline(other, make_judge(other), stage, cold, make_judge)

@@ -9,7 +9,7 @@ import numpy as np
 from ...calls.routine import NewArray
 from ...frameworks import Array
 from ...numerics.arrays import cast, dtype_of, sample, size_of, widened
-from ...numerics.differences import typical_size, uniform
+from ...numerics.differences import draw, typical_size, uniform
 from ...numerics.dtypes import FLOAT64, widen
 from ...numerics.tolerances import step_error
 from ...results.findings import Finding
@@ -40,7 +40,7 @@ def _along(baseline: Baseline, k: int) -> list[Finding]:
     call, forward = baseline.call, baseline.call.origin
     kernel, x, wide = forward.kernel, forward.args[k], forward.true_function()
     assert wide
-    tangent = cast(uniform(widened(x), call.rng("tangent")) * typical_size(widened(x)), dtype_of(x))
+    tangent = cast(uniform(widened(x), draw(call.rng("tangent"))) * typical_size(widened(x)), dtype_of(x))
 
     def function(arrays: Sequence[Array], new_array: NewArray) -> Sequence[Array]:
         of_one = kernel.of_some(arrays[1:], [k], new_array)
