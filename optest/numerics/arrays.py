@@ -129,8 +129,8 @@ def blockwise(function: Callable[..., Any], first: Array, *others: Array, spare:
     The `others` broadcast to `first`. The leading results may be written over the `spare` arrays, which have
     their shape and dtype.
     """
-    pieces = list(blocks(first))
-    if len(pieces) == 1 or not is_mutable(first):
+    # Most calls are for small arrays, and end at the first test.
+    if size_of(first) <= _HOST_BLOCK or not is_mutable(first) or len(pieces := list(blocks(first))) == 1:
         return function(first, *others)
     xp, results = namespace(first), list(spare)
     operands = [first, *(xp.broadcast_to(x, first.shape) for x in others)]

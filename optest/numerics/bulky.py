@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import Array, Values, cast, namespace, size_of
+from .arrays import Array, Values, cast
 from .dtypes import FLOAT32
 
 _BULKY = 2**20
@@ -19,7 +19,7 @@ Maker = Callable[[], Array]
 
 def is_bulky(array: Array) -> bool:
     """Never on a GPU, where a check's time counts for more."""
-    return namespace(array) is np and size_of(array) > _BULKY
+    return isinstance(array, np.ndarray) and array.size > _BULKY
 
 
 def spare(*arrays: Array) -> Values:
@@ -49,10 +49,9 @@ def replaced(args: Values, makers: Mapping[int, Maker]) -> Values:
 
     A function's arguments are copied for it, and then the copy is the only one that lives while it runs.
     """
-    values = _MadeWhenRead(args, makers)
-    return (
-        values if isinstance(args, _MadeWhenRead) or any(is_bulky(args[k]) for k in makers) else list(values)
-    )
+    if isinstance(args, _MadeWhenRead) or any(is_bulky(args[k]) for k in makers):
+        return _MadeWhenRead(args, makers)
+    return [makers[k]() if k in makers else x for k, x in enumerate(args)]
 
 
 class _MadeWhenRead(Sequence[Array]):

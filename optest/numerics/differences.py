@@ -9,6 +9,7 @@ import numpy as np
 from .arrays import (
     PERIOD,
     Array,
+    Values,
     blockwise,
     cast,
     finite_or,
@@ -203,15 +204,22 @@ class Slopes(NamedTuple):
 
 
 @np.errstate(all="ignore")
+def mean_slopes(behind: Array, base: Array, ahead: Array) -> tuple[Array, Array, Values]:
+    """The `middle` of `Slopes`, the change on one side, and the flags if there are any."""
+    xp, left, right = namespace(base), base - behind, ahead - base
+    middle = (left + right) / 2
+    if math.isfinite(float(middle.sum())):
+        return middle, right, ()
+    has_left, has_right = xp.isfinite(left), xp.isfinite(right)
+    right = xp.where(has_right, right, finite_or(left, 0))
+    edges = has_left != has_right, xp.isfinite(base) & ~has_left & ~has_right
+    return (xp.where(has_left, left, right) + right) / 2, right, edges
+
+
+@np.errstate(all="ignore")
 def slopes_between(behind: Array, base: Array, ahead: Array, noise: Array) -> Slopes:
     """Outputs that are not finite at the point itself have no slope."""
-    xp, left, right, edges = namespace(base), base - behind, ahead - base, ()
-    middle = (left + right) / 2
-    if not math.isfinite(float(middle.sum())):
-        has_left, has_right = xp.isfinite(left), xp.isfinite(right)
-        right = xp.where(has_right, right, finite_or(left, 0))
-        middle = (xp.where(has_left, left, right) + right) / 2
-        edges = has_left != has_right, xp.isfinite(base) & ~has_left & ~has_right  # type: ignore[assignment]
+    middle, right, edges = mean_slopes(behind, base, ahead)
     half = abs(right - middle)
     # Curvature alone makes the sides differ by a step's share of the slope.
-    return Slopes(middle, xp.where(half > 2**-10 * abs(middle) + 4 * noise, half, 0), *edges)
+    return Slopes(middle, namespace(half).where(half > 2**-10 * abs(middle) + 4 * noise, half, 0), *edges)

@@ -23,7 +23,6 @@ from ...numerics.arrays import (
     from_pairs,
     namespace,
     norm,
-    quantile,
     sample,
     size_of,
     widened,
@@ -138,14 +137,14 @@ class Loss:
 
 
 class Bearing(NamedTuple):
-    """What is kept of a ray, without its arrays."""
+    """What is kept of a ray, with no array of the input's size."""
 
     step: float
     typical: float
     drawn: int
     roundoff: float
     signal: float
-    usual_error: float
+    sampled_errors: np.ndarray
 
 
 class Survey:
@@ -189,8 +188,8 @@ class Survey:
                 raise needs_reference(
                     call.record.operator, "rounds to a narrow type inside, even when it is given float64"
                 )
-        usual_error = quantile(sample(ray.errors), 0.5)
-        self._followed[k] = Bearing(ray.step, ray.typical, ray.drawn, ray.roundoff, ray.signal, usual_error)
+        errors = sample(ray.errors)
+        self._followed[k] = Bearing(ray.step, ray.typical, ray.drawn, ray.roundoff, ray.signal, errors)
         self._kept.made(k, lambda: ray.displacement)
         return ray
 

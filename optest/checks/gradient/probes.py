@@ -18,6 +18,7 @@ from ...numerics.arrays import (
     cast,
     finite_or,
     namespace,
+    quantile,
     size_of,
     widened,
     working_dtype,
@@ -27,6 +28,7 @@ from ...numerics.differences import (
     draw,
     exact_displacement,
     inward,
+    mean_slopes,
     shares_of,
     slopes_between,
     step_sizes,
@@ -97,7 +99,7 @@ class Probes:
 
         def make() -> Array:
             noise = abs(finite_or(base, 0))
-            met = min(self.ray.usual_error, 2**-20 * float(noise.max()))
+            met = min(quantile(self.ray.sampled_errors, 0.5), 2**-20 * float(noise.max()))
             noise *= self.ray.roundoff
             noise += met
             return noise
@@ -226,7 +228,7 @@ def _stacked(rows: Sequence[Array]) -> Array:
 
 
 def _mean_change(behind: Array, ahead: Array, base: Array, cotangent: Array) -> Array:
-    return cotangent * slopes_between(behind, base, ahead, 0).middle
+    return cotangent * mean_slopes(behind, base, ahead)[0]
 
 
 def _changes(behind: Array, ahead: Array, base: Array, cotangent: Array, noise: Array) -> tuple[Array, ...]:
