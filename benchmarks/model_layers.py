@@ -1,6 +1,6 @@
 """A Llama of 100 million parameters in bfloat16, judged layer by layer: false alarms, faults named, and time.
 
-    python benchmarks/model_layers.py [--part eager|compile|liger|faults|pretrained] [--seeds N] [--tiny]
+    python benchmarks/model_layers.py [--part eager|compile|liger|faults|pretrained] [--seeds 0 1] [--tiny]
 
 It needs `transformers`, and `liger_kernel` for that part. Without `--part` it runs the first four.
 `--tiny` is a small model for the CPU, where Liger does not run. The exit status is 1 if a verdict is wrong.
@@ -95,12 +95,12 @@ def with_liger(model):
 
 def right_models(title, change, options, contract=None):
     passed = 0
-    for seed in range(options.seeds):
+    for seed in options.seeds:
         reference, inputs = llama(options, seed)
         model = change(copy.deepcopy(reference))
-        passed += report_right(title, model, reference, inputs, seed, not seed, contract)
-    print(f"{title}: {options.seeds - passed} false alarms in {options.seeds} seeds")
-    return passed == options.seeds
+        passed += report_right(title, model, reference, inputs, seed, seed == options.seeds[0], contract)
+    print(f"{title}: {len(options.seeds) - passed} false alarms in {len(options.seeds)} seeds")
+    return passed == len(options.seeds)
 
 
 @contextmanager
@@ -243,7 +243,7 @@ PARTS = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--part", choices=PARTS)
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
     parser.add_argument("--faults", type=int, nargs="+", choices=range(len(FAULTS)), help="only these")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a pretrained one")
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")

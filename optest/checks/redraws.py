@@ -1,8 +1,8 @@
 """Runs kernel and reference again at slightly other values. Rounding errors are redrawn, and faults last."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from ..numerics.compare import Comparison, errors
 from ..numerics.dtypes import convert, is_inexact, widen
 from ..numerics.lasting import LASTING_ALONE, lasting_limit, least_errors, shared_error
 from ..numerics.limits import WORST, unit_spread
+from ..numerics.rounding import Rounding
 from ..numerics.tolerances import step_error
 from ..results.findings import Finding, Unfair, outside_domain
 from ..results.records import show_progress
@@ -45,6 +46,14 @@ class _Watched(NamedTuple):
     positions: np.ndarray
     errors: list[np.ndarray]
     expected: list[np.ndarray]
+
+
+class _Control(NamedTuple):
+    """A simulated run at one draw."""
+
+    draw: int
+    values: dict[int, np.ndarray]
+    """The watched elements of each result. There are none if the run was refused."""
 
 
 def expected_at(judge: "Judge", args: Values) -> list[Expected]:
@@ -100,6 +109,7 @@ def redrawn_findings(judge: "Judge", cold: Values, rerun: "Rerun") -> list[Findi
     watched = {k: _watch(judge, k, arrays[k]) for k in floats if not call.tolerance_of(k).given()}
     watched = {k: elements for k, elements in watched.items() if elements.positions.size}
     draws, stuck = [0], dict[int, float]()
+    controls = cache(partial(_control_pairs, judge, watched))
     for number in range(1, max(_SURE)):
         show_progress("redrawing the inputs", number, max(_SURE))
         args = _draw(judge, number)
@@ -135,7 +145,7 @@ def redrawn_findings(judge: "Judge", cold: Values, rerun: "Rerun") -> list[Findi
                 judge.refine(k, fully=len(draws) > 2)
                 used = _used(judge, k, watched[k], stuck.get(k, 0))
             if passes < used < _HOPELESS and len(draws) > 4 and k not in stuck:
-                stuck[k] = _stuck(judge, k, watched[k], draws)
+                stuck[k] = _stuck(judge, k, watched[k], controls(judge.limits[k].standard.precision))
                 used = _used(judge, k, watched[k], stuck[k])
             if used > fails:
                 return [_finding(judge, k, arrays[k], watched[k], used)]
@@ -162,7 +172,8 @@ def _watch(judge: "Judge", k: int, actual: Array) -> _Watched:
         judge.spreads.positions(k).size < np.prod(actual.shape)
         and judge.latest[k][1].worst * WORST > LASTING_ALONE
     ):
-        positions = np.union1d(positions, [judge.latest[k][1].position])
+        worst = judge.latest[k][1].position
+        positions = positions if worst in positions else np.append(positions, worst)
     sampled = (
         judge.spreads.sampled_limits(k) if positions is judge.spreads.positions(k) else bounds.at(positions)
     )
@@ -182,22 +193,35 @@ def _used(judge: "Judge", k: int, elements: _Watched, stuck: float) -> float:
     )
 
 
-def _stuck(judge: "Judge", k: int, elements: _Watched, draws: Sequence[int]) -> float:
+def _control_pairs(judge: "Judge", watched: dict[int, _Watched], precision: str) -> list[list[_Control]]:
+    """Simulated runs at the first draws, which serve all the results of one precision."""
+    members = [k for k in watched if judge.limits[k].standard.precision == precision]
+
+    def control(rounding: Rounding, draw: int) -> _Control:
+        results = judge.spreads.run(_draw(judge, draw), precision, rounding) or []
+        found = (k for k in members if k < len(results) and results[k] is not None)
+        return _Control(draw, {k: widen(sample(results[k], watched[k].positions)) for k in found})
+
+    pairs = []
+    for number in range(_CONTROLS // 2 if judge.spreads.is_large else _CONTROLS):
+        rounding = replace(judge.spreads.rounding(precision, -1 - number), by_value=True)
+        pairs.append([control(rounding, draw) for draw in (1 + number % 7, 1 + (number + 1) % 7)])
+    return pairs
+
+
+def _stuck(judge: "Judge", k: int, elements: _Watched, pairs: list[list[_Control]]) -> float:
     """A constant keeps its rounding error honestly, and so does 1 + x for small x."""
-    precision, most = judge.limits[k].standard.precision, 0.0
-    for control in range(_CONTROLS // 2 if judge.spreads.is_large else _CONTROLS):
-        rounding, pair = replace(judge.spreads.rounding(precision, -1 - control), by_value=True), []
-        for row in (1 + control % 7, 1 + (control + 1) % 7):
-            with suppress(TypeError):  # The run was refused.
-                results = judge.spreads.run(_draw(judge, draws[row]), precision, rounding)
-                values = widen(sample(results[k], elements.positions))  # type: ignore[index]
-                # What does not follow the inputs is worked out in float32, and then stored with one error.
-                stored = widen(convert(values, judge.limits[k].standard.storage))
-                still = elements.expected[row] == elements.expected[1 if row > 1 else 2]
-                pair.append(np.where(still, stored, values) - elements.expected[row])
-        if len(pair) == 2:
-            most = max(most, shared_error(np.array(pair) / _spreads(judge, k, elements)))
-    return most
+
+    def error(draw: int, values: np.ndarray) -> np.ndarray:
+        # What does not follow the inputs is worked out in float32, and then stored with one error.
+        stored = widen(convert(values, judge.limits[k].standard.storage))
+        still = elements.expected[draw] == elements.expected[1 if draw > 1 else 2]
+        return np.where(still, stored, values) - elements.expected[draw]
+
+    whole_pairs = (pair for pair in pairs if all(k in run.values for run in pair))
+    found = (np.array([error(run.draw, run.values[k]) for run in pair]) for pair in whole_pairs)
+    spreads = _spreads(judge, k, elements)
+    return max([0.0, *(shared_error(errors / spreads) for errors in found)])
 
 
 def _finding(judge: "Judge", k: int, actual: Array, elements: _Watched, used: float) -> Finding:

@@ -82,6 +82,7 @@ class Simulator:
         self._narrow, self._exact_choices = replace(wide, precision=FLOAT32), exact_choices
         self.tests_equality, self.steps = False, 0
         self._origins: dict[str, list[Origin]] = {}
+        self._sparse: dict[object, bool] = {}
 
     def exact(self, args: Values) -> list[Expected]:
         return [Expected(values) for values in self.wide(args)]
@@ -98,7 +99,8 @@ class Simulator:
         for traced in ([True] if narrow else [True, False]) if self._traced and rounding.traced else [False]:
             with tolerated():
                 origins = self._origins.get(precision) or self._origins_in(precision)
-                results, seen = routine.simulate(args, origins, run := Run(rounding, tape), traced)
+                run = Run(rounding, tape, self._sparse if args is self.call.args and tape is None else None)
+                results, seen = routine.simulate(args, origins, run, traced)
                 if precision not in self._origins and run.found_coordinates and rounding.unit > HALF_FROM:
                     self._origins[precision] = self._with_fine_coordinates(routine, args, origins, rounding)
                     (tape or []).clear()

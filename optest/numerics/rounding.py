@@ -146,13 +146,17 @@ class Run:
     """Applies a `Rounding` to the steps of one call, in order.
 
     Calls for finite differences share a `tape`, which the first fills. In the others, each step's change from
-    the first call is rounded too, as the steps of a backward are.
+    the first call is rounded too, as the steps of a backward are. Calls with the same arguments share
+    `sparse`, which remembers the operands that hold many zeros, since each look at a device is a wait.
     """
 
-    def __init__(self, rounding: Rounding, tape: list[Array] | None = None) -> None:
+    def __init__(
+        self, rounding: Rounding, tape: list[Array] | None = None, sparse: dict[Any, bool] | None = None
+    ) -> None:
         self.rounding, self._random = rounding, random.Random(rounding.seed)
         self._tape, self._earlier = tape, iter(list(tape)) if tape else None
         self._settings = random.Random(~rounding.seed)
+        self._sparse = {} if sparse is None else sparse
         self.steps = self.elements = 0
         self.rounds = False
         """Whether any step has done arithmetic on the inputs."""
@@ -266,7 +270,7 @@ class Run:
         least = self.rounding.subnormal_step if origin >= Origin.WHOLE else 0.0
         rounded = []
         for result in results:
-            exact = self._base(_exact_elements(name, origin, operands, result, unit))
+            exact = self._base(self._exact_elements(name, origin, operands, result, unit))
             if self.rounding.spares_exact:
                 exact = _exact_in_float32(name, operands, result)
             if name == "log_softmax":
@@ -289,6 +293,25 @@ class Run:
                 moved = moved * (abs(moved) >= _LEAST_NORMAL)
             rounded.append(moved if exact is None else namespace(result).where(exact, result, moved))
         return rounded
+
+    def _exact_elements(
+        self, name: str, origin: Origin, operands: Sequence[Array], result: Array, unit: float
+    ) -> Array:
+        """Flags for the elements that no kernel would round, or None."""
+        if origin < Origin.WHOLE or (origin is Origin.WHOLE and name in _KEEP_WHOLE):
+            # Sizes, positions and masks.
+            whole = result.real == namespace(result).round(result.real)
+            return whole if origin < Origin.WHOLE else whole & (abs(result) * unit <= 1)
+        if name in _ADDITIONS:
+            # Adding zero is how the gradients of slices are put together.
+            zeros = [x == 0 for k, x in enumerate(operands) if self._has_many_zeros(k, x)]
+            return zeros[0] | zeros[-1] if zeros else None
+        return None
+
+    def _has_many_zeros(self, k: int, operand: Array) -> bool:
+        if (key := (self.steps, k, *operand.shape)) not in self._sparse:
+            self._sparse[key] = bool(size_of(operand) and np.mean(sample(operand) == 0) > _MANY_ZEROS)
+        return self._sparse[key]
 
     def _moved(self, values: Array, amount: float, least: float = 0.0, logarithm: bool = False) -> Array:
         if self._tape is None and not (least or self.rounding.by_value or self.rounding.keeps_unit_range):
@@ -385,18 +408,3 @@ def _is_constant(values: Array, unit: float) -> bool:
 def sum_drift(terms: Any) -> Any:
     """The same for a sum of so many terms, added one by one."""
     return 2 * _SINGLE * terms**0.5
-
-
-def _exact_elements(
-    name: str, origin: Origin, operands: Sequence[Array], result: Array, unit: float
-) -> Array:
-    """Flags for the elements that no kernel would round, or None."""
-    if origin < Origin.WHOLE or (origin is Origin.WHOLE and name in _KEEP_WHOLE):
-        # Sizes, positions and masks.
-        whole = result.real == namespace(result).round(result.real)
-        return whole if origin < Origin.WHOLE else whole & (abs(result) * unit <= 1)
-    if name in _ADDITIONS:
-        # Adding zero is how the gradients of slices are put together.
-        zeros = [x == 0 for x in operands if size_of(x) and np.mean(sample(x) == 0) > _MANY_ZEROS]
-        return zeros[0] | zeros[-1] if zeros else None
-    return None

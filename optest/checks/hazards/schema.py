@@ -19,8 +19,8 @@ def _trials(baseline: Baseline) -> Iterator[Trial]:
     call = baseline.call
     if not call.typical or "schema_faults" not in call.kernel.framework.modes.names:
         return
-    # A backward may call registered ops where its forward calls none.
-    if baseline.own_rules & ({"schema", "vjp"} if call.cotangents else {"schema"}):
+    # A backward may call registered ops where its forward calls none. Looking there makes a model recompile.
+    if baseline.own_rules & ({"schema", "vjp"} if call.cotangents and call.thorough else {"schema"}):
         yield Trial("by torch.library.opcheck", partial(_checked, baseline, call.layouts))
         if not call.contract.contiguous and not call.contract.alignment:
             # A fake kernel's empty_like keeps the strides that the real one may not.
