@@ -158,6 +158,11 @@ class Forward:
                     f"The {role} {name_of(function)} returned a {type(leaf if few else returned).__name__}: "
                     "return an array, or a tuple, list, dict or dataclass of them."
                 )
+            if getattr(leaf, "is_meta", False):
+                complaint = "returned a meta tensor, which has no values"
+                if role == "reference":
+                    raise UsageError(f"The reference {name_of(function)} {complaint}.")
+                raise Fault(Finding("place", "the kernel", complaint))
             if self.same_place and (owner is not self.framework or owner.device_of(leaf) != self.device):
                 where = owner.device_of(leaf).place if owner else "the host"
                 raise Fault(

@@ -280,6 +280,19 @@ def test_the_first_call_gets_what_the_user_gave():
         check_output(double, (np.ma.masked_less(X, 0),), reference=double)
 
 
+def test_a_meta_result_is_named_and_a_sparse_one_is_judged():
+    torch = pytest.importorskip("torch")
+    x = torch.tensor(X)
+    with pytest.raises(KernelError, match="the kernel returned a meta tensor"):
+        check_output(lambda x: x.to("meta"), (x,), reference=lambda x: x)
+    with pytest.raises(KernelError, match="the kernel returned a meta tensor"):
+        check_grad(double, (x,), backward=lambda grad, x: grad.to("meta"))
+    with pytest.raises(UsageError, match=r"The reference .* returned a meta tensor"):
+        check_output(double, (x,), reference=lambda x: x.to("meta"))
+    with pytest.raises(KernelError, match="is wrong in"):
+        check_output(lambda x: x.to_sparse(), (x,), reference=double)
+
+
 def test_torchs_lazy_bits_sparse_tensors_and_tensors_in_attrs():
     torch = pytest.importorskip("torch")
     x = torch.tensor(X)
