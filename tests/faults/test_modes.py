@@ -148,7 +148,7 @@ def test_wrong_only_with_the_first_input_frozen(torch, missing, faulty):
     op, inputs = function(torch, forward=forward, backward=backward), [*map(torch.tensor, (X, Y, Z))]
     message = shown_by("some gradients", faulty, lambda c: check_grad(op, inputs, contract=c))
     assert not faulty or (
-        "with only input 1, input 2 requiring" in message and ("is None" in message) == missing
+        "with only input 1 and input 2 requiring" in message and ("is None" in message) == missing
     )
 
 

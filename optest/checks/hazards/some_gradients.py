@@ -57,11 +57,13 @@ def requiring(backward: Call) -> str:
 
 def _requiring(forward: Call, wrt: Sequence[int]) -> str:
     names = list(dict.fromkeys(whole_name(forward.names[k]) for k in wrt))
-    more = f" and {len(names) - _MOST_GROUPS} more" if len(names) > _MOST_GROUPS else ""
     if len(wrt) == len(forward.differentiable()) and len(names) > _EVERY_SUBSET:
         return "with every input requiring a gradient"
     only = "only " if len(wrt) < len(forward.differentiable()) else ""
-    return f"with {only}{', '.join(names[:_MOST_GROUPS])}{more} requiring a gradient"
+    if len(names) > _MOST_GROUPS:
+        names[_MOST_GROUPS:] = [f"{len(names) - _MOST_GROUPS} more"]
+    listed = " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+    return f"with {only}{listed} requiring a gradient"
 
 
 HAZARD = Hazard(
