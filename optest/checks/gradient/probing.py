@@ -1,7 +1,7 @@
 """Judges gradients against measurements of a forward that nothing differentiates."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import count
 
@@ -9,11 +9,11 @@ import numpy as np
 
 from ...numerics.arrays import Array, Values, beside, dtype_of, finite_or, namespace, on_host, sample, size_of
 from ...numerics.bulky import is_bulky
-from ...numerics.compare import Comparison, Limits, compare, errors, unexplained
+from ...numerics.compare import Comparison, Limits, allowed_error, compare, errors, unexplained
 from ...numerics.differences import draw, inward, step_sizes
 from ...numerics.dtypes import MINIFLOATS
 from ...numerics.errors import tolerated
-from ...numerics.limits import table_limits, unit_spread, widened_by
+from ...numerics.limits import WORST, table_limits, unit_spread, widened_by
 from ...numerics.tolerances import Standard, Tolerance, step_error
 from ...results.findings import Finding, value_finding
 from ..judge import Judge, Rerun, Verdicts
@@ -33,6 +33,10 @@ _WORK, _DEVICE_WORK, _CALL_WORK = 2**29, 2**31, 2**15
 _SUSPECT, _SUSPECTS, _BRANCHES = 3, 2, 6
 """From how many usual errors a group is looked into, how many of a part are, and how it is cut."""
 _MESSAGE_PROBES, _MESSAGE_ELEMENTS = 512, 2**14
+_SPOT_CHECKS = 6
+"""Elements of each part that are measured first in a doubted gradient: enough to show a pattern."""
+_PLAIN, _WITNESS_RUNS = 4, 4
+"""Times its limit, after so many simulated runs. The runs that are left seldom double a spread."""
 _FIXED_RUNS, _PATIENCE = 12, 16
 _LEAST_KINK = 1 / 16
 """In spreads."""
@@ -142,13 +146,18 @@ class _MeasuredJudge(Judge):
             bounds = bounds.excusing(unseen & (abs(slopes - actual) < abs(slopes) * _MATCH))
         return bounds
 
+    def _fixed_runs(self, k: int, runs: int) -> Iterator[tuple[Array, Array]]:
+        """The measurements of simulated runs whose maxima are fixed, each with what it scatters about."""
+        args, precision = self.call.args, self.limits[k].standard.precision
+        fixed = [replace(self.spreads.rounding(precision, n), fixed_maxima=True) for n in range(runs)]
+        if base := self.spreads.run(args, precision, replace(fixed[0], unit=0, subnormal_step=0)):
+            for run in filter(None, (self.spreads.run(args, precision, rounding) for rounding in fixed)):
+                yield run[k], base[k]
+
     def _with_fixed_maxima(self, k: int) -> Limits:
-        bounds, args = self.limits[k], self.call.args
-        precision = bounds.standard.precision
-        fixed = [replace(self.spreads.rounding(precision, n), fixed_maxima=True) for n in range(_FIXED_RUNS)]
-        base = self.spreads.run(args, precision, replace(fixed[0], unit=0, subnormal_step=0))
-        for run in filter(None, (self.spreads.run(args, precision, rounding) for rounding in fixed if base)):
-            bounds, before = widened_by(bounds, run[k], base[k], UNSEEN_STEPS), bounds  # type: ignore[index]
+        bounds = self.limits[k]
+        for run, base in self._fixed_runs(k, _FIXED_RUNS):
+            bounds, before = widened_by(bounds, run, base, UNSEEN_STEPS), bounds
             if before is self.limits[k] and not (bounds.magnitude > UNSEEN_STEPS * before.magnitude).any():
                 return before  # No maximum has cancelled anything.
             if self.latest[k][1].used > 1 and compare(self.latest[k][0], bounds).passed:
@@ -195,13 +204,47 @@ class _MeasuredJudge(Judge):
         )
 
 
+class _WitnessJudge(_MeasuredJudge):
+    """Tries every excuse on one probe, with few runs. So it can show a plain failure, but never a pass."""
+
+    def is_plainly_wrong(self, k: int, results: Values) -> bool:
+        if not self.findings(results):
+            return False
+        actual, bounds = self.latest[k][0], self.limits[k]
+        far = abs(errors(actual, bounds)) > _PLAIN * allowed_error(bounds)
+        # The excuses for a kink need more measurements than these.
+        return bool(on_host(far & bounds.has_one_answer()).mean() > 1 / 2)
+
+    def _more_runs(self, k: int, counts: tuple[int, ...]) -> Iterator[None]:
+        return super()._more_runs(k, tuple(count for count in counts if count <= _WITNESS_RUNS))
+
+    def _with_fixed_maxima(self, k: int) -> Limits:
+        # One run of so few measurements may miss a cancellation by chance.
+        bounds = self.limits[k]
+        for run, base in self._fixed_runs(k, _WITNESS_RUNS):
+            bounds = widened_by(bounds, run, base, UNSEEN_STEPS)
+        return bounds
+
+    def finding(self, k: int, actual: Array, result: Comparison, complaint: str = "") -> Finding:
+        return Finding("values", self.call.results.name(k), complaint)
+
+
 class ProbingJudge:
     """Groups cover every element, and give the averages. Smaller ones lead to single suspects."""
 
     def __init__(
-        self, survey: Survey, forward: Simulator, at: Callable[[Values], Verdicts], hints: Mapping[int, int]
+        self,
+        survey: Survey,
+        forward: Simulator,
+        at: Callable[[Values], Verdicts],
+        hints: Mapping[int, int],
+        doubted: bool,
     ) -> None:
-        """`hints` has the flat position of an element that is already suspected, for some gradients."""
+        """`hints` has the flat position of an element that is already suspected, for some gradients.
+
+        A backward is `doubted` if differences have contradicted its wide form.
+        """
+        self.doubted = doubted
         self.survey, self.call, self.forward, self.at, self.hints = survey, survey.call, forward, at, hints
         self._accepted: Values = ()
         self._judge: _MeasuredJudge
@@ -219,6 +262,10 @@ class ProbingJudge:
             for j, k in enumerate(survey.wrt)
             if k in survey.rays and results[j] is not None
         }
+        if self.doubted and not self._accepted:
+            plain = (self._plain_finding(j, probes, results) for j, probes in inputs.items())
+            if found := list(filter(None, plain)):
+                return found
         judge = self._judging({j: (probes, _broad_plan(probes)) for j, probes in inputs.items()})
         found = judge.findings(results)
         if found:
@@ -244,6 +291,26 @@ class ProbingJudge:
     def _judging(self, plans: Mapping[int, tuple[Probes, Plan]], chosen: bool = False) -> _MeasuredJudge:
         return _MeasuredJudge(Measurements(self.survey, self.forward, plans), self.at, chosen)
 
+    def _plain_finding(self, j: int, probes: Probes, results: Values) -> Finding | None:
+        """A pass needs every element, but a failure only a witness, if most others are as far out."""
+        if _is_measured_in_full(probes) or (width := probes.ranks.shape[1]) <= _SPOT_CHECKS:
+            return None
+        plan = Plan(np.linspace(0, width - 1, _SPOT_CHECKS).astype(int)[:, None], 1)
+        spots = self._judging({j: (probes, plan)}, chosen=True)
+        actual = spots.truth.comparable(results)[j]
+        spots.begin(j, actual, spots.standard(j, dtype_of(results[j])))
+        scores = np.median(_in_spreads(actual, spots.limits[j]), 1)
+        # Not the worst, which is the likeliest to have an excuse of its own.
+        typical = np.argsort(scores)[_SPOT_CHECKS // 2]
+        if not scores[typical] > _PLAIN * WORST:
+            return None
+        alone = Measurements(self.survey, self.forward, {j: (probes, Plan(plan.starts[[typical]], 1))})
+        witness = _WitnessJudge(alone, self.at, chosen=True)
+        if not witness.is_plainly_wrong(j, results):
+            return None
+        _raise_to_usual(spots, j, witness.limits[j])
+        return spots.finding(j, actual, Comparison(0, aggregate=witness.latest[j][1].used))
+
     def _is_close(self, new: Array, old: Array) -> bool:
         if new is None or old is None or not size_of(old):
             return new is old or old is not None
@@ -263,8 +330,7 @@ class ProbingJudge:
         singles = self._judging({j: (judge.truth.plans[j][0], plan)}, chosen=True)
         actual, groups = singles.truth.comparable(results)[j], judge.limits[j]
         singles.begin(j, actual, groups.standard)
-        bounds, usual = singles.limits[j], float(np.median(sample(groups.magnitude)))
-        singles.limits[j] = replace(bounds, magnitude=namespace(actual).clip(bounds.magnitude, usual, None))
+        _raise_to_usual(singles, j, groups)
         shown = singles.finding(j, actual, Comparison(0, aggregate=finding.tolerance_used), finding.complaint)
         return replace(shown, hazard=finding.hazard)
 
@@ -274,7 +340,7 @@ class ProbingJudge:
         parts, width = probes.ranks.shape
         if plan.size == 1 or (self.call.hurried and not failed):
             return None
-        if failed and width <= _MESSAGE_PROBES and parts * width <= _MESSAGE_ELEMENTS:
+        if failed and _is_measured_in_full(probes):
             return probes.covering(1)
         scores = _scores(probes, plan, judge.in_full(j), standard)
         if not failed and (size := self._group_size(j, probes, standard)) < plan.size:
@@ -330,6 +396,23 @@ def _real(standard: Standard) -> Standard:
     )
 
 
+def _is_measured_in_full(probes: Probes) -> bool:
+    """Whether a failure's message can afford every element."""
+    return probes.ranks.shape[1] <= _MESSAGE_PROBES and size_of(probes.ranks) <= _MESSAGE_ELEMENTS
+
+
+def _raise_to_usual(judge: _MeasuredJudge, j: int, simulated: Limits) -> None:
+    """Measurements that had no simulated runs get at least the usual spread of those that had."""
+    bounds, usual = judge.limits[j], float(np.median(sample(simulated.magnitude)))
+    judge.limits[j] = replace(
+        bounds, magnitude=namespace(bounds.magnitude).clip(bounds.magnitude, usual, None)
+    )
+
+
+def _in_spreads(actual: Array, bounds: Limits) -> np.ndarray:
+    return on_host(abs(errors(actual, bounds)) / bounds.magnitude) / unit_spread(bounds.standard)
+
+
 def _broad_plan(probes: Probes) -> Plan:
     parts, width = probes.ranks.shape
     return probes.covering(
@@ -344,9 +427,7 @@ def _scores(probes: Probes, plan: Plan, measured: Expected | None, standard: Sta
     measured = measured or probes.measure(probes.loss, plan)
     own = namespace(probes.ranks).nan_to_num(probes.project(probes.gradient, plan, power=2) ** 0.5, posinf=0)
     bounds = measured._replace(terms=measured.terms + own).least_limits(standard)
-    scores = on_host(
-        abs(errors(probes.project(probes.gradient, plan), bounds)) / bounds.magnitude
-    ) / unit_spread(standard)
+    scores = _in_spreads(probes.project(probes.gradient, plan), bounds)
     return scores if bounds.low is None else scores + 2 * _SUSPECT * on_host(bounds.low < bounds.high)
 
 

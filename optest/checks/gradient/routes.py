@@ -221,6 +221,7 @@ class GradientJudge:
             Simulator(replace(self.forward, contract=self.call.contract), self.wide),
             self.at,
             hints,
+            doubted=bool(self.wide_backward and self.wide_backward.contradicted),
         )
 
     def _confirmed(self, ask: Callable[[Verdicts], list[Finding]], cold: Values = ()) -> list[Finding]:

@@ -46,6 +46,8 @@ class WideBackward(Simulator):
         self.survey, self._hairs = survey, SmallArrays()
         self._errors: list[tuple[float, Array]] = []
         """Of each ray: their norm, and their shares of it, for which float32 has the range."""
+        self.contradicted = False
+        """Whether `uncertainty` found differences that disagree, and not merely too noisy ones."""
 
     def exact(self, args: Values) -> list[Expected]:
         return super().exact(self._off_ties(args))
@@ -88,7 +90,8 @@ class WideBackward(Simulator):
         stated = self._along(loss.moved(moves, 2, cotangents), moves)[0]
         size = max(norm(stated), size)
         allowed = _AGREEMENT[loss.dtype] * size + noise
-        if not abs(float(stated.sum()) - total) <= allowed:
+        if not (gap := abs(float(stated.sum()) - total)) <= allowed:
+            self.contradicted = gap > allowed
             return None
         if allowed * _STANDS_OUT * math.sqrt(size_of(stated)) < size:
             return allowed / size
