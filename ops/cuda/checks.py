@@ -12,7 +12,7 @@ from .planning import View
 from .source import C_TYPES, PACK_BYTES, Functor
 
 MAX_OPERANDS = 32
-"""Inputs and outputs together. The geometry of more would not fit among a kernel's parameters."""
+"""Inputs and outputs together. With this many, a kernel that sums takes seconds to compile."""
 
 
 def texts(name: str, argument: str, values: Sequence[str]) -> tuple[str, ...]:

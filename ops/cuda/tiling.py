@@ -11,7 +11,7 @@ from math import gcd, prod
 from .layout import INDEX_LIMIT, Layout, Operand, ceil_divide
 from .pricing import price
 from .source import TILE_THREADS
-from .tile import RUN_AXES, Tile
+from .tile import RUN_AXES, SECTOR_BYTES, Tile
 
 _LANES = (4, 8, 16, 32, 64, 128, 256)
 _THREADS = (TILE_THREADS // 2, TILE_THREADS)
@@ -24,7 +24,9 @@ def choose_tile(layout: Layout) -> Tile:
     """Every shape is priced with the usual steps, and the best few with others."""
     finalists = nsmallest(_FINALISTS, stepped(layout, (_USUAL_STEPS,)), key=price)
     others = (_with_steps(tile, tile.step_axis, steps) for tile in finalists for steps in _STEPS)
-    return min(dict.fromkeys([*finalists, *filter(_fits, others)]), key=price)
+    best = min(dict.fromkeys([*finalists, *filter(_fits, others)]), key=price)
+    # Another shape may leave smaller partial sums, given enough steps.
+    return min([best, *stepped(layout, _STEPS)], key=price) if price(best).oversize else best
 
 
 def stepped(layout: Layout, step_counts: tuple[int, ...]) -> list[Tile]:
@@ -85,7 +87,8 @@ def _fits(tile: Tile) -> bool:
 def _reach(sizes: tuple[int, ...], operand: Operand, top: int) -> int:
     """How much of axis `top` a run can cover, since its offsets have 32 bits."""
     inside = sum(abs(stride) * size for stride, size in zip(operand.strides, sizes[:top], strict=False))
-    return ceil_divide(INDEX_LIMIT - inside, abs(operand.strides[top]) or 1)
+    across = SECTOR_BYTES * TILE_THREADS  # The offsets of a turned input reach over its rows too.
+    return ceil_divide(INDEX_LIMIT - inside - across, abs(operand.strides[top]) or 1)
 
 
 def _promising_axes(layout: Layout) -> list[int]:

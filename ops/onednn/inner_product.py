@@ -50,7 +50,7 @@ def fc_grad(
     out: Any = None,
 ) -> tuple[OneDNNArray | None, ...]:
     """The gradients of input, w and bias. With a relu, pass the forward's result as `out` to reuse it."""
-    plain = gemm.plain(grad_out, input, w, bias)
+    given, plain = (input, w, bias), gemm.plain(grad_out, input, w, bias)
     grad_out, input, w, bias = plain or (operand("fc", "grad_out", grad_out), *_operands(input, w, bias))
     geometry = fc_geometry(input, w, bias, in_num_col_dims, activation_type)
     check_like("fc", "grad_out", grad_out, geometry.output_shape, geometry.dtype)
@@ -60,9 +60,7 @@ def fc_grad(
     grad_out, (input, w, bias) = operand("fc", "grad_out", grad_out), _operands(input, w, bias)
     if geometry.relu:
         # The very product of the forward, so that an element at the kink falls on the same side.
-        out = (
-            fc(input, w, bias, in_num_col_dims=in_num_col_dims) if out is None else operand("fc", "out", out)
-        )
+        out = fc(*given, in_num_col_dims=in_num_col_dims) if out is None else operand("fc", "out", out)
         check_like("fc", "out", out, geometry.output_shape, geometry.dtype)
         grad_out = relu_grad(grad_out, out)
     grad = grad_out.row_major().reshaped((geometry.rows, geometry.width))

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from optest_ops.cuda.broadcasting import broadcast
-from optest_ops.cuda.layout import divisor_word
+from optest_ops.cuda.layout import Layout, Operand, divisor_word
 from optest_ops.cuda.planning import View, axis_order, new_view, schedule
 from optest_ops.cuda.source import Structure
-from optest_ops.cuda.tile import WHOLE
+from optest_ops.cuda.tile import TURNED, WHOLE
+from optest_ops.cuda.tiling import stepped
 from optest_ops.elementwise import OPERATORS
 
 HALF = np.dtype("float16")
@@ -70,6 +71,18 @@ def test_partial_sums_stay_small_and_every_kernel_is_a_listed_one():
 def test_odd_and_short_rows_move_in_whole_packs(shape, y):
     g, x, _, dx, _ = plan(ADD.backward, shape, shape, y).launches[0].instantiation.accesses
     assert g & x & dx & WHOLE
+
+
+@pytest.mark.parametrize("shape", [(15_123_124, 72), (10_845_877, 100)])
+def test_a_turned_tile_spans_under_2_to_the_31_bytes(shape):
+    turned, dense = (Operand(HALF, strides) for strides in [(2 * shape[0], 2), (2, 2 * shape[1])])
+    for tile in stepped(Layout(shape[::-1], (turned, dense), (dense,)), (4,)):
+        if tile.accesses[0] & TURNED:
+            assert (tile.run - 1) * turned.strides[0] + (tile.rows - 1) * 2 < 1 << 31
+
+
+def test_short_summed_axes_leave_no_partial_sums():
+    assert not plan(ADD.backward, (10, 7, 9_301_657), (1, 7, 9_301_657), (10, 1, 9_301_657)).scratch_bytes
 
 
 def test_only_a_large_call_gets_a_kernel_of_its_own():

@@ -55,3 +55,13 @@ def test_large_weights_and_many_rows(draw, dtype, rows, depth, width):
     arrays = [draw(*shape, dtype=dtype) for shape in shapes]
     for found, expected in zip(fc_results(*arrays), expected_fc_results(*arrays), strict=True):
         assert_close(found, expected)
+
+
+def test_a_recomputed_relu_has_the_mask_of_the_forward():
+    rng = np.random.default_rng(0)
+    # A reversed view takes the primitive, and its copy takes sgemm, which rounds otherwise.
+    x, w = rng.standard_normal((1, 300), np.float32)[:, ::-1], rng.standard_normal((300, 40), np.float32)
+    bias = -onednn.fc(x.copy(), w).to_numpy()[0]
+    out = onednn.fc(x, w, bias, activation_type="relu").to_numpy()
+    *_, grad_bias = onednn.fc_grad(np.ones_like(out), x, w, bias, activation_type="relu")
+    assert (grad_bias.to_numpy() == (out[0] > 0)).all()
