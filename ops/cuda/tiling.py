@@ -74,6 +74,9 @@ def _run(layout: Layout, top: int, length: int) -> Tile:
 def _with_steps(shape: Tile, axis: int, steps: int) -> Tile:
     layout = shape.layout
     tiles = ceil_divide(layout.sizes[axis], shape.extents[axis])
+    if tiles <= steps == _STEPS[-1]:
+        # One block then needs no partial sums, though it may have to do without whole packs.
+        return replace(shape, step_axis=axis, sharers=1)
     # A block's packs must stay aligned from step to step.
     unit = layout.pack // gcd(layout.pack, prod(layout.sizes[:axis]) * shape.extents[axis])
     sharers = min(ceil_divide(tiles, steps * unit) * unit, tiles)

@@ -133,6 +133,8 @@ def best_ray(forward: Forward, x: Array, dtype: np.dtype, rng: np.random.Generat
     best = _follow(forward, x, first_step := typical * _FIRST_STEP[dtype], typical, draw(rng), dtype)
     if best.whole and dtype == FLOAT64:
         return best  # A true staircase, which a long step would take for a slope.
+    if not best.signal and dtype == FLOAT64:
+        best = _past_own_rounding(forward, x, best, rng)
     # Longer steps help against rounding. Only where they do not are shorter ones safe from it.
     for factor in (_LADDER, 1 / _LADDER):
         while best.noise > _CRISP * best.signal:
@@ -149,6 +151,17 @@ def best_ray(forward: Forward, x: Array, dtype: np.dtype, rng: np.random.Generat
         if best.step != first_step or best.roundoff > unit_roundoff(FLOAT64):
             break
     return best
+
+
+def _past_own_rounding(forward: Forward, x: Array, still: Ray, rng: np.random.Generator) -> Ray:
+    """Nothing moved along `still`. A forward that works in float32 may only have needed a longer step."""
+    outputs, step = sample(forward(x)), still.step
+    while fits(outputs, FLOAT32) and (step := step * _LADDER) <= max(still.typical, 1.0) * _LONGEST:
+        if (other := _follow(forward, x, step, still.typical, draw(rng), FLOAT64)).signal:
+            # What was under one rounding a rung ago is not much more now. A stair or a kink is.
+            most = 4 * _LADDER * unit_roundoff(FLOAT32) * np.abs(outputs)
+            return still if (np.abs(sample(other.slopes)) > most).any() else other
+    return still
 
 
 def _follow(forward: Forward, x: Array, step: float, typical: float, drawn: int, dtype: np.dtype) -> Ray:

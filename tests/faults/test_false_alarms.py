@@ -96,3 +96,16 @@ def test_teeth_that_are_finer_than_the_usual_steps():
     steeper[4, 3] = 1.5
     with pytest.raises(KernelError):
         check_grad(lambda x, y: x % y, (x, y), backward=lambda g, x, y: (g * steeper, None), wrt="x", seed=40)
+
+
+@both_twins
+@pytest.mark.parametrize("scale", [1e-6, 1e-2])
+def test_a_float32_forward_that_the_first_step_does_not_move(scale, faulty):
+    def logsumexp(x):
+        return np.log(np.exp(x.astype(np.float32)).sum(-1)).astype(x.dtype)
+
+    def backward(grad, x):
+        return grad[:, None] * softmax(x) * (1.05 if faulty else 1)
+
+    with verdict(faulty):
+        check_grad(logsumexp, (scale * sample(2, 50),), backward=backward)
