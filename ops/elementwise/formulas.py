@@ -42,7 +42,8 @@ def _divide_gradients(grad: Block, x: Block, y: Block) -> Gradients:
 def _power(x: Block, y: Block) -> Block:
     if x.dtype.kind != "i":
         # Given one exponent of 0.5, NumPy takes a square root, which is another function at -0 and -inf.
-        return np.power(x, np.broadcast_to(y, np.broadcast(x, y).shape).copy())
+        # The products quiet a signalling NaN, of which some processors make 1 ** NaN a NaN.
+        return np.power(x * 1, np.broadcast_to(y, np.broadcast(x, y).shape) * 1)
     inverse = y < 0
     return np.where(inverse & (np.abs(x) != 1), 0, x ** np.where(inverse, y & 1, y))
 

@@ -155,9 +155,14 @@ def best_ray(forward: Forward, x: Array, dtype: np.dtype, rng: np.random.Generat
 
 def _past_own_rounding(forward: Forward, x: Array, still: Ray, rng: np.random.Generator) -> Ray:
     """Nothing moved along `still`. A forward that works in float32 may only have needed a longer step."""
-    outputs, step = sample(forward(x)), still.step
-    while fits(outputs, FLOAT32) and (step := step * _LADDER) <= max(still.typical, 1.0) * _LONGEST:
-        if (other := _follow(forward, x, step, still.typical, draw(rng), FLOAT64)).signal:
+    outputs, longest = sample(forward(x)), max(still.typical, 1.0) * _LONGEST
+    # These rungs end at the longest step, which such a forward may need.
+    for rungs_left in reversed(range(math.ceil(math.log(longest / still.step, _LADDER)))):
+        step = longest / _LADDER**rungs_left
+        if (
+            fits(outputs, FLOAT32)
+            and (other := _follow(forward, x, step, still.typical, draw(rng), FLOAT64)).signal
+        ):
             # What was under one rounding a rung ago is not much more now. A stair or a kink is.
             most = 4 * _LADDER * unit_roundoff(FLOAT32) * np.abs(outputs)
             return still if (np.abs(sample(other.slopes)) > most).any() else other

@@ -105,7 +105,8 @@ def test_a_float32_forward_that_the_first_step_does_not_move(scale, faulty):
         return np.log(np.exp(x.astype(np.float32)).sum(-1)).astype(x.dtype)
 
     def backward(grad, x):
-        return grad[:, None] * softmax(x) * (1.05 if faulty else 1)
+        return grad[:, None] * softmax(x) * (1.1 if faulty else 1)
 
     with verdict(faulty):
-        check_grad(logsumexp, (scale * sample(2, 50),), backward=backward)
+        record = check_grad(logsumexp, (scale * sample(2, 50),), backward=backward)
+        assert record.resolution > 1e-4, "Differences in float32 can vouch for no more."

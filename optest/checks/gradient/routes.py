@@ -203,7 +203,12 @@ class GradientJudge:
                 self.call.record.note(
                     f"Not checked singly: {self.call.results.name(k)} at some jumps, poles or ties."
                 )
-        return self._judge.conclude()
+        record = self.call.record
+        is_first, findings = record.resolution is None, self._judge.conclude()
+        if is_first and record.resolution and self.verified and isinstance(self._judge, DirectJudge):
+            # The op's own backward is a truth only as far as the differences could tell.
+            record.resolution = max(record.resolution, self.verified.uncertainty or 0)
+        return findings
 
     def _reference_has_gradients(self) -> bool:
         expected = self.by_reference.expected if self.by_reference else ()

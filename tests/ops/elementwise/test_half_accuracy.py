@@ -15,7 +15,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 def tables(dtype):
     """For each pattern of bits: its value, the value below it and the value above it, in float64."""
-    values = ALL_BITS.view(dtype).astype(np.float64)
+    # The product quiets the signalling NaNs, of which the C library's pow makes 1 ** NaN a NaN.
+    values = ALL_BITS.view(dtype).astype(np.float64) * 1
     ordered = np.unique(values[~np.isnan(values)])
     position = np.searchsorted(ordered, values)
     return values, ordered.take(position - 1, mode="clip"), ordered.take(position + 1, mode="clip")
