@@ -17,12 +17,12 @@ _SINGLE_ACCESS = 8
 _BARRIER = 9
 """For each warp that waits at it."""
 _SUM = 120
-_TERM = 20
+_TERM = 14
 """The rest of the block waits for it."""
 # In bytes of bandwidth.
 _READ_PIECE = 25
 """For each contiguous piece of an input's tile."""
-_WRITTEN_SPLIT = 25
+_WRITTEN_SPLIT = 70
 """For each piece of an output's tile that ends within a sector."""
 _MASKED_ROW = 90
 """For the single stores at the ends of a row."""
@@ -35,8 +35,8 @@ _STEP_LATENCY = 0.5
 _TERM_LATENCY = 0.015
 _LAUNCH = 3.0
 _INSTRUCTIONS_PER_MICROSECOND, _BYTES_PER_MICROSECOND = 924e3, 4.3e6
-_PARTIAL_PASSES = 3
-"""Partial sums are written, and read again at half the usual speed."""
+_PARTIAL_PASSES = 4
+"""Partial sums are written, and read again at a third of the usual speed."""
 _PARTIAL_SHARE = 1 / 8
 """Partial sums may take this share of the bytes of a full-size operand, if any tile allows that."""
 
