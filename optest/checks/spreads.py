@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 
 import numpy as np
@@ -52,12 +53,15 @@ class Spreads:
         self._sampled_bases: dict[int, np.ndarray] = {}
         self._sampled_limits: dict[int, tuple[Limits, Limits]] = {}
         self._moves: dict[int, np.ndarray] = {}
+        self._least: dict[int, np.ndarray] = {}
+        """The sampled magnitudes before any run, which hold the noise of a measured truth."""
 
     def add(self, k: int, bounds: Limits, base: Array) -> None:
         """`base` is what the simulated runs scatter about."""
         self.limits[k], self._bases[k] = bounds, base
         self._sampled_bases[k] = self.sampled(k, base)
         self._moves[k] = np.zeros((0, len(self.positions(k))))
+        self._least[k] = copy(self.sampled_limits(k).magnitude)
         self._make_room(k)
 
     def runs(self, k: int) -> int:
@@ -132,7 +136,7 @@ class Spreads:
         sampled, kept = self.sampled_limits(k), self.counted(k)
         error = _size(np.abs(errors(self.sampled(k, actual), sampled))[kept])
         moved = _size(self._moves[k][:, kept]) / np.sqrt(max(1, len(self._moves[k])))
-        least = unit_spread(sampled.standard) * _size(np.abs(sampled.expected[kept]))
+        least = unit_spread(sampled.standard) * _size(self._least[k][kept])
         return error / (AGGREGATE * max(moved, least)) if error and max(moved, least) else 0.0
 
     def _make_room(self, k: int) -> None:

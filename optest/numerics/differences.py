@@ -31,6 +31,10 @@ _SHORTEST, _LONGEST, _LADDER = 2.0**-33, 2.0**-8, 64.0
 """Steps, as shares of the input's typical size, and the factor between two that are tried."""
 _CRISP = 2.0**-24
 """A slope known to this share of itself needs no better step."""
+CURVED = 2.0**-10
+"""Of a slope: its two sides may differ by so much, at the usual step, with no kink between them."""
+_NOISE_FOR_BEND = 16
+"""What a measurement's limit makes of its noise. Curvature that is less than this costs nothing more."""
 _HAIR = {FLOAT64: 2.0**-42, FLOAT32: 2.0**-20}
 
 
@@ -124,6 +128,21 @@ class Ray(NamedTuple):
     """The outputs are whole numbers, and too small for rounding to have made them so."""
     signal: float
     noise: float
+    bend: float
+    """The change of the slopes over one step, as a share of them."""
+
+    @property
+    def is_coarse(self) -> bool:
+        """Whether the forward works in float32, whose noise and long steps blunt the differences."""
+        return self.roundoff > unit_roundoff(FLOAT64)
+
+    @property
+    def central_step(self) -> float:
+        """For differences of three points, which cannot tell curvature from a kink as a ray's four can."""
+        if not self.bend > CURVED or not self.signal:
+            return self.step
+        balanced = math.sqrt(_NOISE_FOR_BEND * self.noise / self.signal / self.bend)
+        return self.step * min(1, max(balanced, CURVED / self.bend))
 
 
 @np.errstate(all="ignore")
@@ -144,11 +163,14 @@ def best_ray(forward: Forward, x: Array, dtype: np.dtype, rng: np.random.Generat
             other = _follow(forward, x, step, typical, draw(rng), dtype)
             # A step so short that nothing moves lies between two of the forward's own roundings.
             stalled = best.signal > 4 * best.noise and other.signal / other.step < best.signal / best.step / 4
+            if factor > 1 and best.is_coarse and not other.is_coarse and not other.signal:
+                # The shorter step moved an output by chance, and this one is still too short.
+                other = _past_own_rounding(forward, x, other, rng)
             if stalled or not other.noise / other.step < 0.5 * best.noise / best.step:
                 del other
                 break
             best = other
-        if best.step != first_step or best.roundoff > unit_roundoff(FLOAT64):
+        if best.step != first_step or best.is_coarse:
             break
     return best
 
@@ -173,7 +195,8 @@ def _follow(forward: Forward, x: Array, step: float, typical: float, drawn: int,
     displacement, defined = ray_displacement(x, step, typical, drawn, dtype), None
     outputs = [forward(x + k * displacement) for k in (1, 2, 3, 4)]
     second, (error, slopes) = outputs[1], blockwise(_differenced, *outputs)
-    xp = namespace(second)
+    xp, is_long = namespace(second), step > typical * _FIRST_STEP[FLOAT64]
+    bends = sample(outputs[0]) - 2 * sample(second) + sample(outputs[2]) if is_long else None
     del outputs
     if not math.isfinite(float(error.sum())):
         defined = xp.isfinite(error)
@@ -187,6 +210,7 @@ def _follow(forward: Forward, x: Array, step: float, typical: float, drawn: int,
     usual = quantile(sample(uncertainty), 0.9) or 1.0
     weights = usual / xp.clip(uncertainty, usual, None)
     weights = weights if defined is None else weights * defined
+    bend = 0.0 if bends is None else _share(finite_or(bends, 0), sample(slopes), sample(weights))
     whole = sampled.size > 0 and bool(np.all((sampled == np.round(sampled)) & (np.abs(sampled) < 2**20)))
     return Ray(
         step,
@@ -200,7 +224,12 @@ def _follow(forward: Forward, x: Array, step: float, typical: float, drawn: int,
         whole,
         norm(weights * slopes),
         norm(weights * errors),
+        bend,
     )
+
+
+def _share(part: np.ndarray, whole: np.ndarray, weights: np.ndarray) -> float:
+    return norm(weights * part) / (norm(weights * whole) or 1.0)
 
 
 def _differenced(first: Array, second: Array, third: Array, fourth: Array) -> tuple[Array, Array]:
@@ -240,4 +269,4 @@ def slopes_between(behind: Array, base: Array, ahead: Array, noise: Array) -> Sl
     middle, right, edges = mean_slopes(behind, base, ahead)
     half = abs(right - middle)
     # Curvature alone makes the sides differ by a step's share of the slope.
-    return Slopes(middle, namespace(half).where(half > 2**-10 * abs(middle) + 4 * noise, half, 0), *edges)
+    return Slopes(middle, namespace(half).where(half > CURVED * abs(middle) + 4 * noise, half, 0), *edges)

@@ -73,6 +73,20 @@ def rms_norm_backward(grad, x, w, factor=1):
 
 
 @both_twins
+def test_a_loss_that_works_in_float32_whatever_it_is_given(home, faulty):
+    def mean_square(x):
+        return (home.cast(x, "float32") ** 2).mean(-1)
+
+    def backward(grad, x):
+        return home.cast(grad[:, None] * x * (2.1 if faulty else 2) / COLUMNS, "float32")
+
+    with verdict(faulty):
+        optest.check_grad(
+            mean_square, (home.array(sample(ROWS, COLUMNS) / 99, "float32"),), backward=backward
+        )
+
+
+@both_twins
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_output_that_is_an_epsilon_out(home, faulty, dtype):
     error = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 2**-19}[dtype] * faulty

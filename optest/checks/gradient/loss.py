@@ -139,10 +139,13 @@ class Loss:
 class Bearing(NamedTuple):
     """What is kept of a ray, with no array of the input's size."""
 
+    ray_step: float
     step: float
+    """For probes."""
     typical: float
     drawn: int
     roundoff: float
+    is_coarse: bool
     signal: float
     sampled_errors: np.ndarray
 
@@ -171,7 +174,7 @@ class Survey:
         """That of a ray which has been followed."""
         ray, loss = self._followed[k], self.loss
         return self._kept.made(
-            k, lambda: ray_displacement(loss.input(k), ray.step, ray.typical, ray.drawn, loss.dtype)
+            k, lambda: ray_displacement(loss.input(k), ray.ray_step, ray.typical, ray.drawn, loss.dtype)
         )
 
     def follow(self, k: int) -> Ray:
@@ -189,7 +192,16 @@ class Survey:
                     call.record.operator, "rounds to a narrow type inside, even when it is given float64"
                 )
         errors = sample(ray.errors)
-        self._followed[k] = Bearing(ray.step, ray.typical, ray.drawn, ray.roundoff, ray.signal, errors)
+        self._followed[k] = Bearing(
+            ray.step,
+            ray.central_step,
+            ray.typical,
+            ray.drawn,
+            ray.roundoff,
+            ray.is_coarse,
+            ray.signal,
+            errors,
+        )
         self._kept.made(k, lambda: ray.displacement)
         return ray
 

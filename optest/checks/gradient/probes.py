@@ -18,6 +18,7 @@ from ...numerics.arrays import (
     cast,
     finite_or,
     namespace,
+    on_host,
     quantile,
     size_of,
     widened,
@@ -43,6 +44,8 @@ from .loss import Bearing, Loss, Survey
 
 _WORTH_STRUCTURE = 16
 """Fewer elements than this are measured sooner than their structure is found."""
+_TRUNCATION = 3
+"""Half the step shows three quarters of a step's error, which lasts and so may be only half a spread."""
 _COUNT = np.dtype("int32")
 
 
@@ -64,6 +67,8 @@ class Probes:
     call: Call
     gradient: Array
     """The kernel's. Like sizes share a probe, so that large entries do not drown small ones."""
+    guide: Array = None
+    """A gradient whose signs the moves take, so that a group's slopes add up and outgrow the noise."""
     _kept: SmallArrays = field(default_factory=SmallArrays)
 
     @property
@@ -110,8 +115,13 @@ class Probes:
     def _moves(self) -> Array:
         x, rng, xp = self.x, self.call.rng(f"probes {self.k}"), namespace(self.ranks)
         moves = inward(x, step_sizes(x, self.ray.step, self.ray.typical), draw(rng), least=0.6)
-        # Random signs keep like errors from cancelling. The extremes may lie on the edge of the domain.
-        turned = (uniform(x, draw(rng)) < 0) & (x != 0) & (abs(x) < abs(finite_or(x, 0)).max())
+        # Random signs keep like errors from cancelling.
+        turned = uniform(x, draw(rng)) < 0
+        if self.guide is not None:
+            uphill = moves * beside(as_pairs(widened(self.guide)), x)
+            turned = (uphill < 0) | (turned & ~(uphill > 0))
+        # The extremes may lie on the edge of the domain.
+        turned &= (x != 0) & (abs(x) < abs(finite_or(x, 0)).max())
         moves = xp.where(turned, -moves, moves)
         return self.structure.rows(exact_displacement(x, moves, self.loss.dtype))
 
@@ -132,6 +142,12 @@ class Probes:
 
     def covering(self, size: int) -> Plan:
         return Plan(np.arange(0, self.ranks.shape[1], size)[:, None], size)
+
+    def positions(self, plan: Plan | None) -> np.ndarray:
+        """The flat position of each single measurement; for None, of each part's elements in order."""
+        rows = self.structure.rows(np.arange(size_of(self.ranks)).reshape(self.structure.shape))
+        ordered = np.take_along_axis(rows, on_host(self.order), 1)
+        return ordered if plan is None else ordered[np.arange(len(ordered)), plan.starts]
 
     def project(self, gradient: Array, plan: Plan, power: int = 1) -> Array:
         """What measuring would give for this gradient; with a `power` of 2, the squared norm of the terms."""
@@ -260,7 +276,12 @@ class Measurements:
             return found
         # The kernel rounds each element, even where the outputs' changes cancel.
         own = finite_or(probes.project(probes.gradient, plan, power=2), 0) ** 0.5
-        return found._replace(terms=namespace(own).maximum(found.terms, own))
+        found = found._replace(terms=namespace(own).maximum(found.terms, own))
+        if probes.guide is None:
+            return found
+        # What a long step does to each slope adds up too.
+        change = abs(probes.measure(loss, plan, 1 / 2, values_only=True).values - found.values)
+        return found._replace(noise=namespace(own).maximum(found.noise, _TRUNCATION * finite_or(change, 0)))
 
     @property
     def tests_equality(self) -> bool:

@@ -34,6 +34,8 @@ _AGREEMENT = {FLOAT64: 2.0**-23, FLOAT32: 2.0**-16}
 """How closely it must match differences, relative to the norm of the terms."""
 _STANDS_OUT = 8
 """One element that is wholly wrong must be this many times the uncertainty of the differences."""
+_PROPORTION = 2.0**-8
+"""An error of this share in every element must show."""
 _ROUGHLY = 2.0**-12
 
 
@@ -80,7 +82,7 @@ class WideBackward(Simulator):
         loss, ray = self.survey.loss, self.survey.follow(k)
         if not ray.weights.any():
             return None
-        weights = loss.cotangent * ray.weights
+        weights, is_coarse = loss.cotangent * ray.weights, ray.is_coarse
         noise, measured = 4 * norm(weights * ray.errors), weights * ray.slopes
         size, total, scale = norm(measured), float(measured.sum()), norm(ray.errors) or 1.0
         del weights, measured
@@ -94,9 +96,10 @@ class WideBackward(Simulator):
             self.contradicted = gap > allowed
             return None
         if allowed * _STANDS_OUT * math.sqrt(size_of(stated)) < size:
-            return allowed / size
+            # The terms may happen to cancel, and an error that is in proportion to them would cancel too.
+            return allowed / size if allowed < _PROPORTION * abs(total) else None
         # It passes only if there is nothing but float64's noise to measure.
-        return None if loss.dtype != FLOAT64 or size > 4 * allowed else 0.0
+        return None if is_coarse or size > 4 * allowed else 0.0
 
     @np.errstate(all="ignore")
     def holds_at(self, args: Values) -> bool:
