@@ -158,6 +158,11 @@ class Forward:
                     f"The {role} {name_of(function)} returned a {type(leaf if few else returned).__name__}: "
                     "return an array, or a tuple, list, dict or dataclass of them."
                 )
+            if getattr(leaf, "is_nested", False):
+                raise UsageError(
+                    f"{name_of(function)} returned a nested tensor, which optest cannot compare. "
+                    "Return its parts, as `unbind()` gives them."
+                )
             if getattr(leaf, "is_meta", False):
                 complaint = "returned a meta tensor, which has no values"
                 if role == "reference":

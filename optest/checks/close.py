@@ -15,6 +15,7 @@ from ..numerics.limits import table_limits
 from ..numerics.tolerances import Standard, Tolerance, coarsest
 from ..results.findings import Finding, cannot_fail, mismatch, rounding_finding, value_finding
 from ..results.records import Record
+from .references import ALL_EMPTY
 
 _DEVICE_BYTES, _TEMPORARIES = 200 << 20, 4
 
@@ -24,6 +25,8 @@ def close_findings(
 ) -> list[Finding]:
     if len(actual) != len(expected):
         return [Finding("missing", "actual", f"has {len(actual)} array(s) but should have {len(expected)}")]
+    if not any(map(size_of, expected)):
+        record.note(ALL_EMPTY)
     subjects = ["actual"] if len(actual) == 1 else [f"actual[{k}]" for k in range(len(actual))]
     pairs = zip(subjects, actual, expected, strict=True)
     return [finding for triple in pairs for finding in _findings(*triple, tolerance, record)]

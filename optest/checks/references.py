@@ -7,6 +7,7 @@ from ..numerics.arrays import Values, namespace, sample, size_of, widened
 from ..numerics.errors import UsageError, tolerated
 from .changes import changed_inputs
 
+ALL_EMPTY = "Not checked: any value, since every result is empty."
 _FAR = 2.0**-8
 """A rounding for which changed values move as far as they ever do."""
 
@@ -22,7 +23,7 @@ def require_something(call: Call, expected: Values) -> None:
         return
     filled = [values for values in present if size_of(values)]
     if not filled:
-        call.record.note("Not checked: any value, since every result is empty.")
+        call.record.note(ALL_EMPTY)
     # The sample spares a pass over results that are plainly not all NaN.
     elif all(np.isnan(widened(sample(y))).all() and namespace(y).isnan(y).all() for y in filled) and all(
         x is None or namespace(x).isfinite(widened(x)).all() for x in call.args

@@ -103,7 +103,7 @@ def test_declarations_that_come_too_late():
         call(misnamed, "test_declaration")
 
 
-@pytest.mark.parametrize("slip", ["dtpyes", "palces", "wtr", "no_need_check_grads"])
+@pytest.mark.parametrize("slip", ["dtpyes", "palces", "wtr", "atrrs", "Places", "no_need_check_grads"])
 def test_a_short_misspelling_on_a_mixin(slip):
     with pytest.raises(UsageError, match=f"{slip}, which does nothing"):
         type("TestToy", (type("Mixin", (), {slip: True}), declare(double, double, VECTOR)), {})
@@ -278,6 +278,22 @@ def test_the_first_call_gets_what_the_user_gave():
         check_output(lambda x, y: x + y * (x is not y), (X, X), reference=np.add)
     with pytest.raises(UsageError, match="masked array"):
         check_output(double, (np.ma.masked_less(X, 0),), reference=double)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_a_nested_result_is_refused():
+    torch = pytest.importorskip("torch")
+    with pytest.raises(UsageError, match="returned a nested tensor"):
+        check_output(lambda x: torch.nested.nested_tensor(list(x)), (torch.tensor(X),), reference=double)
+
+
+def test_the_callers_own_empty_arrays_are_judged_by_shape_and_the_record_says_so():
+    for record in (
+        check_output(double, (X[:0],), reference=double),
+        check_grad(double, (X[:0],), backward=lambda grad, x: 2 * grad),
+        assert_close(X[:0], X[:0].copy()),
+    ):
+        assert "Not checked: any value, since every result is empty." in record.notes
 
 
 def test_a_meta_result_is_named_and_a_sparse_one_is_judged():

@@ -33,8 +33,8 @@ _OTHER_NAMES = {
     "input": "inputs",
     "kwargs": "attrs",
 }
-_MISSPELT = 0.86
-"""The likeness from which a name is taken for one of ours: one letter out in about seven."""
+_MISSPELT, _MISSPELT_IF_ABSENT = 0.86, 0.8
+"""The likeness from which a name is taken for one of ours: one letter out in seven, or else in five."""
 _ONLY_FOR_FUNCTIONS = (
     "backward",
     "double_backward",
@@ -61,7 +61,7 @@ def require_meaningful(cls: Any) -> None:
             raise UsageError(f"{start}: write contract = Contract({name}=...).")
         if name == "seed":
             raise UsageError(f"{start}: a test's seed follows from its id and --optest-seed.")
-        near = _OTHER_NAMES.get(name) or _misspelt(name)
+        near = _OTHER_NAMES.get(name) or _misspelt(name, members)
         # Beside the real one, it is a helper that went into it.
         if near and not (near in members and _goes_into(value, members[near])):
             raise UsageError(f"{start}. Did you mean {near!r}? If it is your own, start its name with _.")
@@ -83,11 +83,12 @@ def _members(cls: Any) -> dict[str, Any]:
     return {name: value for owner in reversed(_owners(cls)) for name, value in vars(owner).items()}
 
 
-def _misspelt(name: str) -> str | None:
+def _misspelt(name: str, members: dict[str, Any]) -> str | None:
     # Two letters that change places make a short name too unlike its own for `_MISSPELT`.
     swapped = (name[:k] + name[k + 1] + name[k] + name[k + 2 :] for k in range(len(name) - 1))
     near = [*(own for own in swapped if own in _KNOWN), *get_close_matches(name, _KNOWN, 1, _MISSPELT)]
-    return next(iter(near), None)
+    absent = [own for own in _KNOWN if own not in members]
+    return next(iter(near or get_close_matches(name, absent, 1, _MISSPELT_IF_ABSENT)), None)
 
 
 def _require_used(cls: Any) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...calls.call import Call
 from ...calls.trees import whole_name
-from ...numerics.arrays import Values, dtype_of
+from ...numerics.arrays import Values, dtype_of, size_of
 from ...numerics.dtypes import MINIFLOATS
 from ...numerics.errors import Unsupported, UsageError
 from ...results.findings import Fault, Finding
@@ -16,6 +16,7 @@ from ..hazards import run_trials
 from ..hazards.some_gradients import requiring
 from ..missing import with_missing
 from ..randomness import with_draws
+from ..references import ALL_EMPTY
 from .cotangents import cotangents_for, forward_outputs, leaning_of
 from .routes import GradientJudge
 
@@ -46,6 +47,8 @@ def check_gradients(
     """Judge the backward for the inputs `wrt`. Outputs that the call ignores get a cotangent of zero."""
     if not wrt:
         raise Unsupported(f"{call.record.operator} has no float input, so it has no gradient to check.")
+    if not call.generated and not any(size_of(call.args[k]) for k in wrt):
+        call.record.note(ALL_EMPTY)
     with within_memory(call, gradient=True):
         try:
             call = with_draws(call)
