@@ -10,6 +10,8 @@ from ..numerics.tolerances import coarsest, step_error
 from ..results.findings import Finding, Unfair
 
 _PATTERN_FROM, _OF_ROUNDING = 64, ("lower precision", "each row")
+_LONE = 16
+"""Times its limit, from which the only wrong element is a fault of its own."""
 _PLAUSIBLE = 4
 """A kernel that is further out than this, by the coarser precision's limits, is not tried against them."""
 
@@ -51,6 +53,9 @@ def with_precision_advice(
 def _may_be_rounding(finding: Finding, names: list[str]) -> bool:
     # A fault with a plain pattern needs mending, even if a coarser precision would hide it.
     if finding.total >= _PATTERN_FROM and finding.pattern and not finding.pattern.startswith(_OF_ROUNDING):
+        return False
+    # A coarser precision would not leave all the others so much closer.
+    if finding.total >= _PATTERN_FROM and finding.wrong == 1 and finding.tolerance_used > _LONE:
         return False
     return (
         finding.index is not None and finding.hazard in ("first call", "redraws") and finding.subject in names

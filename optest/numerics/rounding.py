@@ -324,8 +324,7 @@ class Run:
     ) -> Array:
         xp, rounding = namespace(values), self.rounding
         noise = self._noise_for(base, amount)
-        finite = xp.isfinite(base)
-        change = xp.where(finite, amount * noise * base, 0)
+        change = amount * noise * base
         if least:
             change = xp.where((abs(base) * amount < least) & (base != 0), least * noise, change)
         if rounding.keeps_unit_range:
@@ -333,8 +332,8 @@ class Run:
         if self._tape is not None:
             # A backward may rebuild a total from its rounded logarithm.
             slope = amount * xp.clip(abs(base), 1, None) if logarithm else amount
-            change = change + xp.where(finite, slope * self._noise_for(base, amount) * (values - base), 0)
-        return cast(values + change, dtype_of(values))
+            change += slope * self._noise_for(base, amount) * (values - base)
+        return cast(values + finite_or(change, 0), dtype_of(values))
 
     def _noise_for(self, base: Array, amount: float) -> Array:
         return (

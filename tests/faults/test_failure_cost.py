@@ -58,6 +58,24 @@ def test_a_fault_that_the_first_measurements_miss_is_still_found():
     assert caught.value.findings[0].index == (0, 1234)
 
 
+def test_one_wrong_element_in_a_long_row_is_found_without_simulating_every_group():
+    row, runs = np.random.default_rng(0).normal(size=(1, 2**18)).astype("float32"), []
+
+    def op(x):
+        runs.append(1)
+        return softmax(x)
+
+    def one_wrong(grad, x):
+        result = softmax_backward(grad, x)
+        result[0, 123_456] += abs(result).mean()
+        return result
+
+    with pytest.raises(KernelError) as caught:
+        check_grad(op, (row,), backward=one_wrong)
+    assert caught.value.findings[0].index == (0, 123_456)
+    assert len(runs) < 250, "The sixteen groups alone would take 660."
+
+
 def test_slopes_that_have_died_away_are_no_plain_failure():
     """Most of the gradient is rounded to zero, in float32 even where the inputs are wider."""
 

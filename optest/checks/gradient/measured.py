@@ -6,6 +6,7 @@ from itertools import count
 
 import numpy as np
 
+from ...calls.call import Call
 from ...numerics.arrays import Array, Values, beside, namespace, on_host, sample
 from ...numerics.bulky import is_bulky
 from ...numerics.compare import Comparison, Limits, allowed_error, compare, errors, unexplained
@@ -49,9 +50,7 @@ class MeasuredJudge(Judge):
         self._draws = count()
 
     def standard(self, k: int, storage: np.dtype) -> Standard:
-        standard = _real(self.call.standard(k, storage))
-        # A measurement adds up many elements, so a float8's one rounding is no longer bounded by half a step.
-        return replace(standard, precision=storage.name) if storage in MINIFLOATS else standard
+        return measured_standard(self.call, k, storage)
 
     def begin(self, k: int, actual: Array, standard: Standard, base: Array = None) -> None:
         super().begin(k, actual, standard, base)
@@ -224,12 +223,12 @@ class WitnessJudge(MeasuredJudge):
         return Finding("values", self.call.results.name(k), complaint)
 
 
-def _real(standard: Standard) -> Standard:
-    return (
-        replace(standard, storage=np.empty(0, standard.storage).real.dtype)
-        if standard.storage.kind == "c"
-        else standard
-    )
+def measured_standard(call: Call, k: int, storage: np.dtype) -> Standard:
+    standard = call.standard(k, storage)
+    if standard.storage.kind == "c":
+        return replace(standard, storage=np.empty(0, standard.storage).real.dtype)
+    # A measurement adds up many elements, so a float8's one rounding is no longer bounded by half a step.
+    return replace(standard, precision=storage.name) if storage in MINIFLOATS else standard
 
 
 def _has_ties(x: Array) -> bool:

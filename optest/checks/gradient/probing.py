@@ -16,10 +16,10 @@ from ...numerics.tolerances import Standard, Tolerance, step_error
 from ...results.findings import Finding
 from ..changes import changed_inputs
 from ..judge import Rerun, Verdicts
-from ..simulation import Expected, Simulator
+from ..simulation import LARGE, Expected, Simulator
 from .leeway import is_excused
 from .loss import Survey
-from .measured import PLAIN, MeasuredJudge, WitnessJudge
+from .measured import PLAIN, MeasuredJudge, WitnessJudge, measured_standard
 from .probes import Measurements, Plan, Probes
 from .ties import probed_tie_findings
 
@@ -72,7 +72,10 @@ class ProbingJudge:
             if k in survey.rays and results[j] is not None
         }
         if self.doubted and not self._accepted:
-            plain = (self._plain_finding(j, probes, results) for j, probes in inputs.items())
+            plain = (
+                self._plain_finding(j, probes, results) or self._lone_finding(j, probes, results)
+                for j, probes in inputs.items()
+            )
             if found := list(filter(None, plain)):
                 return found
         judge = self._judging({j: (probes, _broad_plan(probes)) for j, probes in inputs.items()})
@@ -131,6 +134,20 @@ class ProbingJudge:
             return None
         _raise_to_usual(spots, j, witness.limits[j])
         return spots.finding(j, actual, Comparison(0, aggregate=witness.latest[j][1].used))
+
+    def _lone_finding(self, j: int, probes: Probes, results: Values) -> Finding | None:
+        """An element that stands out is judged before the groups, which need many more simulated runs."""
+        parts, width = probes.ranks.shape
+        if parts * width < LARGE or width <= _BRANCHES:
+            return None
+        standard = measured_standard(self.call, j, dtype_of(results[j]))
+        few = _narrowed(probes, Plan(np.zeros((1, parts), int), width), standard)
+        few = Plan(np.minimum(few.starts, width - 1), 1)
+        scores = _scores(probes, few, None, standard)
+        if not scores.max() > PLAIN * WORST:
+            return None
+        worst = Plan(np.take_along_axis(few.starts, scores.argmax(0)[None], 0), 1)
+        return next(iter(self._judging({j: (probes, worst)}, chosen=True).findings(results)), None)
 
     def _is_close(self, new: Array, old: Array) -> bool:
         if new is None or old is None or not size_of(old):
