@@ -2,10 +2,12 @@
 
 import statistics
 import time
+from contextlib import suppress
 
 import ml_dtypes
 import numpy as np
 import torch
+from gradient_memory import softmax, softmax_backward
 from torch.nn import functional
 
 import optest
@@ -54,6 +56,22 @@ def runs_with_wide_backward():
         print("one wrong element: MISSED")
 
 
+def failures_in_a_long_row():
+    x = rng.normal(size=(1, 10**6)).astype(np.float32)
+
+    def check(factors):
+        with suppress(optest.KernelError):
+            optest.check_grad(softmax, (x,), backward=lambda g, x: softmax_backward(g, x) * factors)
+            return "passed"
+        return "failed"
+
+    one_wrong = np.ones_like(x)
+    one_wrong[0, 123_456] = 2
+    for name, factors in {"right": 1, "2% out": 1.02, "one element": one_wrong, "0.05% out": 1.0005}.items():
+        started = time.perf_counter()
+        print(f"softmax of a row of 1M, {name}: {check(factors)} in {time.perf_counter() - started:.1f} s")
+
+
 def in_bfloat16(function):
     def kernel(*arrays):
         results = function(*(x.astype(np.float32) for x in arrays))
@@ -96,5 +114,6 @@ if __name__ == "__main__":
         "layer norm 16x256", lambda x, w, b: functional.layer_norm(x, (256,), w, b), (16, 256), 256, 256
     )
     runs_with_wide_backward()
+    failures_in_a_long_row()
     runs_with_forward_only("RMSNorm 64x4096", rms_norm, rms_norm_backward, (64, 4096), 4096)
     runs_with_forward_only("tanh of 1M", np.tanh, lambda grad, x: grad / np.cosh(x) ** 2, 2**20)
