@@ -160,7 +160,8 @@ def best_ray(forward: Forward, x: Array, dtype: np.dtype, rng: np.random.Generat
             step = best.step * factor
             if not typical * _SHORTEST < step <= max(typical, 1.0) * _LONGEST:
                 break
-            other = _follow(forward, x, step, typical, draw(rng), dtype)
+            # In the same direction, since the slope of a single output may be anything in another.
+            other = _follow(forward, x, step, typical, best.drawn, dtype)
             # A step so short that nothing moves lies between two of the forward's own roundings.
             stalled = best.signal > 4 * best.noise and other.signal / other.step < best.signal / best.step / 4
             if factor > 1 and best.is_coarse and not other.is_coarse and not other.signal:

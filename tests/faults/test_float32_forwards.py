@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from optest import check_grad
+from optest import Contract, check_grad
 
 from ..harness.toys import softmax, softmax_backward
 from .planted import both_twins, sample, verdict
@@ -63,3 +63,74 @@ def test_a_slope_under_the_noise_claims_no_fine_resolution():
         lambda x: 1 + x.mean(-1) / 1e4, lambda grad, x: grad[:, None] / 2e6 + 0 * x, sample(9, 200)
     )
     assert record.resolution > 0.1
+
+
+@both_twins
+@pytest.mark.parametrize(
+    ("forward", "slope"),
+    [
+        (lambda x: x / (1 + abs(x)), lambda x: 1 / (1 + abs(x)) ** 2),
+        (lambda x: np.where(x > 0, x, np.expm1(x)), lambda x: np.exp(np.minimum(x, 0))),
+    ],
+    ids=["softsign", "elu"],
+)
+def test_zeros_at_which_the_curvature_jumps(forward, slope, faulty):
+    x = sample(8, 64)
+    x[::2, ::3] = 0
+    with verdict(faulty):
+        check(forward, lambda grad, x: grad * slope(x), x, 1 + faulty / 100, reference=in_float32(forward))
+
+
+@both_twins
+def test_ties_are_broken_for_a_backward_that_compares_in_float32(faulty):
+    def backward(grad, x):
+        tied = x == x.max(-1, keepdims=True)
+        return grad[:, None] * tied / (1 if faulty else tied.sum(-1, keepdims=True))
+
+    x = np.round(2 * sample(20, 30)) / 2 + sample(20, 1)
+    for seed in range(10):
+        with verdict(faulty):
+            check(lambda x: 1.7 * x.max(-1), backward, x, 1.7, seed=seed)
+
+
+@both_twins
+def test_a_loss_finds_its_step_whatever_the_direction(faulty):
+    labels = sample(50, 8).T > 0
+
+    def loss(p):
+        return -np.where(labels, np.log(p), np.log1p(-p)).mean()
+
+    def backward(grad, p):
+        return grad * np.where(labels, -1 / p, 1 / (1 - p)) / p.size
+
+    p = np.clip(1 / (1 + np.exp(3 * sample(8, 50))), 0.001, 0.999)
+    for seed in range(10):
+        with verdict(faulty):
+            check(loss, backward, p, 1.2 if faulty else 1, seed=seed)
+
+
+def test_a_stateful_backward_gets_no_changed_inputs():
+    x = sample(16, 200)
+    seen = []
+
+    def backward(grad, x):
+        seen.append(x.copy())
+        return grad[:, None] * softmax(x)
+
+    forward = OPS["logsumexp"][0]
+    check(forward, backward, x, reference=in_float32(forward), contract=Contract(stateful=True))
+    assert all(np.array_equal(other, x) for other in seen)
+
+
+def test_a_tied_element_with_a_wide_spread_still_counts_in_its_total():
+    def backward(grad, x):
+        result = np.empty_like(grad)
+        np.put_along_axis(result, np.argsort(x, -1, kind="stable"), grad, -1)
+        return result
+
+    x = np.random.default_rng(20).standard_normal((16, 200)).astype(ml_dtypes.bfloat16)
+    # Sorting a plain copy hides the choices from the tracer, so simulated runs can break a tie.
+    assert (
+        check(lambda x: np.sort(np.array(x), -1), lambda *a: backward(*map(np.array, a)), x, seed=20).status
+        == "passed"
+    )

@@ -109,6 +109,11 @@ def test_a_short_misspelling_on_a_mixin(slip):
         type("TestToy", (type("Mixin", (), {slip: True}), declare(double, double, VECTOR)), {})
 
 
+def test_a_word_of_its_own_is_no_misspelling():
+    own = type("TestToy", (declare(double, double, VECTOR),), {"planes": 3, "bases": 2})
+    assert own.planes == 3
+
+
 def test_a_declaration_that_is_all_in_set_up():
     class Late(OpTest):
         def setUp(self):

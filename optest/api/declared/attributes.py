@@ -33,8 +33,8 @@ _OTHER_NAMES = {
     "input": "inputs",
     "kwargs": "attrs",
 }
-_MISSPELT, _MISSPELT_IF_ABSENT = 0.86, 0.8
-"""The likeness from which a name is taken for one of ours: one letter out in seven, or else in five."""
+_MISSPELT = 0.86
+"""The likeness from which a name is taken for one of ours: one letter out in about seven."""
 _ONLY_FOR_FUNCTIONS = (
     "backward",
     "double_backward",
@@ -87,8 +87,10 @@ def _misspelt(name: str, members: dict[str, Any]) -> str | None:
     # Two letters that change places make a short name too unlike its own for `_MISSPELT`.
     swapped = (name[:k] + name[k + 1] + name[k] + name[k + 2 :] for k in range(len(name) - 1))
     near = [*(own for own in swapped if own in _KNOWN), *get_close_matches(name, _KNOWN, 1, _MISSPELT)]
-    absent = [own for own in _KNOWN if own not in members]
-    return next(iter(near or get_close_matches(name, absent, 1, _MISSPELT_IF_ABSENT)), None)
+    # So does the wrong letter doubled, or a capital.
+    letters = len(name), set(name[0].lower() + name[1:])
+    near += [own for own in _KNOWN if own not in members and (len(own), set(own)) == letters]
+    return next(iter(near), None)
 
 
 def _require_used(cls: Any) -> None:

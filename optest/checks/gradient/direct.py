@@ -24,6 +24,7 @@ from ...numerics.differences import hair_away
 from ...numerics.dtypes import FLOAT32, FLOAT64, widen
 from ...numerics.errors import tolerated
 from ...numerics.limits import WORST, unit_spread
+from ...numerics.tolerances import Standard
 from ...results.findings import Finding
 from ..judge import Judge, Verdicts
 from ..simulation import Simulator
@@ -45,7 +46,13 @@ class DirectJudge(Judge):
     ) -> None:
         super().__init__(call, truth, at)
         self.wrt, self._draws = wrt, count()
-        self._hair_dtype = truth.wide.precision or FLOAT64
+        self._hair_dtype = (
+            truth.survey.hair_dtype if isinstance(truth, WideBackward) else truth.wide.precision or FLOAT64
+        )
+
+    def begin(self, k: int, actual: Array, standard: Standard, base: Array = None) -> None:
+        base = self.truth.unrounded[k] if isinstance(self.truth, WideBackward) else base
+        super().begin(k, actual, standard, base)
 
     def exempt(self, k: int, actual: Array, bounds: Limits) -> Limits:
         """At a pole, or where the reference's own backward breaks down, nothing is required."""
@@ -123,9 +130,11 @@ class DirectJudge(Judge):
         for k, bounds in self.limits.items():
             if dtype_of(bounds.expected).kind == "c":
                 continue
-            kinked = jumped(bounds, sides[0][k]) if bounds.low is None else bounds.low < bounds.high
+            # One member of a tie that was left out would spoil its total.
+            capped = without_jumps(bounds)
+            kinked = jumped(capped, sides[0][k]) if bounds.low is None else bounds.low < bounds.high
             for side in sides:
-                kinked = kinked | jumped(bounds, side[k])
+                kinked = kinked | jumped(capped, side[k])
             x, actual = (
                 beside(widened(a), kinked)
                 for a in (self.call.args[self.call.cotangents + self.wrt[k]], results[k])
@@ -140,6 +149,9 @@ class DirectJudge(Judge):
         x, spreads, *gradients = np.concatenate(columns, 1)
         values, groups = np.unique(x, return_inverse=True)
         actual, expected, *others = (np.bincount(groups, gradient) for gradient in gradients)
+        if isinstance(self.truth, WideBackward) and self._hair_dtype == FLOAT32:
+            # In float32 a hair is so few steps that two tied elements often land on the same one.
+            expected = np.mean(others, 0)
         allowed = WORST * np.sqrt(np.bincount(groups, spreads**2))
         tied = np.all(np.abs(np.array(others) - expected) <= allowed, 0)
         wrong = np.flatnonzero(tied & (np.abs(actual - expected) > allowed))

@@ -170,6 +170,13 @@ class Survey:
                 self.follow(k)
         return self._followed
 
+    @cached_property
+    def hair_dtype(self) -> np.dtype:
+        """The type in which a move must still break a tie. A float64 kernel would feel a longer one."""
+        coarse = (dtype_of(self.loss.args[k]) for k, ray in self.rays.items() if ray.is_coarse)
+        is_narrow = any(unit_roundoff(dtype) > unit_roundoff(FLOAT64) for dtype in coarse)
+        return FLOAT32 if is_narrow else self.loss.dtype
+
     def displacement(self, k: int) -> Array:
         """That of a ray which has been followed."""
         ray, loss = self._followed[k], self.loss

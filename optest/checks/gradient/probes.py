@@ -44,8 +44,8 @@ from .loss import Bearing, Loss, Survey
 
 _WORTH_STRUCTURE = 16
 """Fewer elements than this are measured sooner than their structure is found."""
-_TRUNCATION = 3
-"""Half the step shows three quarters of a step's error, which lasts and so may be only half a spread."""
+_TRUNCATION = 4
+"""Half the step shows at least half of a step's error, which lasts and so may be only half a spread."""
 _COUNT = np.dtype("int32")
 
 
@@ -272,16 +272,16 @@ class Measurements:
     def measured(self, j: int, loss: Loss) -> Expected:
         probes, plan = self.plans[j]
         found = probes.measure(loss, plan)
-        if plan.size == 1:
+        xp = namespace(found.values)
+        if plan.size > 1:
+            # The kernel rounds each element, even where the outputs' changes cancel.
+            own = finite_or(probes.project(probes.gradient, plan, power=2), 0) ** 0.5
+            found = found._replace(terms=xp.maximum(found.terms, own))
+        if not probes.ray.is_coarse:
             return found
-        # The kernel rounds each element, even where the outputs' changes cancel.
-        own = finite_or(probes.project(probes.gradient, plan, power=2), 0) ** 0.5
-        found = found._replace(terms=namespace(own).maximum(found.terms, own))
-        if probes.guide is None:
-            return found
-        # What a long step does to each slope adds up too.
+        # A long step has an error of its own, which adds up in a group, and is large where curvature jumps.
         change = abs(probes.measure(loss, plan, 1 / 2, values_only=True).values - found.values)
-        return found._replace(noise=namespace(own).maximum(found.noise, _TRUNCATION * finite_or(change, 0)))
+        return found._replace(noise=xp.maximum(found.noise, _TRUNCATION * finite_or(change, 0)))
 
     @property
     def tests_equality(self) -> bool:

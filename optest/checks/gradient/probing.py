@@ -67,7 +67,7 @@ class ProbingJudge:
             return []
         survey = self.survey
         inputs = {
-            j: Probes(survey.loss, k, survey.rays[k], self.call, results[j], self._guide(j))
+            j: Probes(survey.loss, k, survey.rays[k], self.call, results[j], self._guide(j, results))
             for j, k in enumerate(survey.wrt)
             if k in survey.rays and results[j] is not None
         }
@@ -100,8 +100,12 @@ class ProbingJudge:
     def conclude(self) -> list[Finding]:
         return self._judge.conclude()
 
-    def _guide(self, j: int) -> Array:
-        return self._nearby_gradients[j] if self.survey.rays[self.survey.wrt[j]].is_coarse else None
+    def _guide(self, j: int, results: Values) -> Array:
+        if not self.survey.rays[self.survey.wrt[j]].is_coarse:
+            return None
+        contract = self.call.contract
+        may_change = not contract.stateful and "changed inputs" not in contract.skip
+        return (self._nearby_gradients if may_change else results)[j]
 
     @cached_property
     def _nearby_gradients(self) -> Values:
