@@ -214,11 +214,9 @@ class Spreads:
         """The spread of a random function would excuse anything."""
         again = self.truth.exact(self.call.args)
         for k in members:
-            base, values = self._sampled_bases[k], self.sampled(k, again[k].values)
-            # Where the two differ, either may be what the truth gave before.
-            change = min(_size(values - base), _size(values - self.sampled_limits(k).expected))
+            base = self._sampled_bases[k]
             # Atomic sums differ in their last bits, even where they cancel to nothing.
-            if change > unit * max(_size(base), 2**-20):
+            if _size(self.sampled(k, again[k].values) - base) > unit * max(_size(base), 2**-20):
                 raise random_function("The reference" if self.call.reference else self.call.record.operator)
 
 

@@ -122,15 +122,14 @@ def test_a_stateful_backward_gets_no_changed_inputs():
     assert all(np.array_equal(other, x) for other in seen)
 
 
-def test_a_tied_element_with_a_wide_spread_still_counts_in_its_total():
+@both_twins
+def test_ties_that_simulated_runs_break_are_still_kinks(faulty):
     def backward(grad, x):
-        result = np.empty_like(grad)
-        np.put_along_axis(result, np.argsort(x, -1, kind="stable"), grad, -1)
+        result = np.empty(x.shape, "f4")
+        np.put_along_axis(result, np.argsort(np.array(x), -1, kind="stable"), np.array(grad), -1)
         return result
 
     x = np.random.default_rng(20).standard_normal((16, 200)).astype(ml_dtypes.bfloat16)
-    # Sorting a plain copy hides the choices from the tracer, so simulated runs can break a tie.
-    assert (
-        check(lambda x: np.sort(np.array(x), -1), lambda *a: backward(*map(np.array, a)), x, seed=20).status
-        == "passed"
-    )
+    with verdict(faulty):
+        # Sorting a plain copy hides the choices from the tracer.
+        check(lambda x: np.sort(np.array(x), -1), backward, x, 1.2 if faulty else 1, seed=20)

@@ -24,7 +24,6 @@ from ...numerics.differences import hair_away
 from ...numerics.dtypes import FLOAT32, FLOAT64, widen
 from ...numerics.errors import tolerated
 from ...numerics.limits import WORST, unit_spread
-from ...numerics.tolerances import Standard
 from ...results.findings import Finding
 from ..judge import Judge, Verdicts
 from ..simulation import Simulator
@@ -50,9 +49,15 @@ class DirectJudge(Judge):
             truth.survey.hair_dtype if isinstance(truth, WideBackward) else truth.wide.precision or FLOAT64
         )
 
-    def begin(self, k: int, actual: Array, standard: Standard, base: Array = None) -> None:
-        base = self.truth.unrounded[k] if isinstance(self.truth, WideBackward) else base
-        super().begin(k, actual, standard, base)
+    def judge_one(self, k: int, actual: Array) -> Finding | None:
+        """A hair breaks ties, so runs may too. What passes only by such a spread is looked at as a kink."""
+        finding = super().judge_one(k, actual)
+        if finding or not isinstance(self.truth, WideBackward) or not self.spreads.runs(k):
+            return finding
+        if self.limits[k].low is None and unexplained(actual, without_jumps(self.limits[k])).any():
+            self.limits[k] = self.other_answers(k, actual)
+            return super().judge_one(k, actual)
+        return None
 
     def exempt(self, k: int, actual: Array, bounds: Limits) -> Limits:
         """At a pole, or where the reference's own backward breaks down, nothing is required."""

@@ -7,7 +7,6 @@ from functools import cached_property, partial
 import numpy as np
 
 from ...calls.routine import Routine
-from ...frameworks.transfers import settled
 from ...numerics.arrays import (
     Array,
     Values,
@@ -58,16 +57,7 @@ class WideBackward(Simulator):
     def simulated(
         self, args: Values, precision: str, rounding: Rounding, narrow: bool, tape: list[Array] | None = None
     ) -> Values | None:
-        # Noise would reorder ties that a longer hair had broken, and make a spread of the whole jump.
-        args = args if narrow else self._off_ties(args, FLOAT64)
-        return super().simulated(args, precision, rounding, narrow)
-
-    @cached_property
-    def unrounded(self) -> Values:
-        """What the simulated runs scatter about. None for each result, if that is the expected one."""
-        if self.survey.hair_dtype == FLOAT64:
-            return [None] * len(self.survey.wrt)
-        return [settled(y, copy=True) for y in self.wide(self._off_ties(self.call.args, FLOAT64))]
+        return super().simulated(args if narrow else self._off_ties(args), precision, rounding, narrow)
 
     def drift(self, j: int, expected: Array) -> Array:
         """What the hair itself does to a gradient, which is all there is to see where that is zero."""
@@ -134,15 +124,14 @@ class WideBackward(Simulator):
             return [_terms(gradients[k], move()) for k, move in moves.items()]
         return [move() * math.nan for move in moves.values()]
 
-    def _off_ties(self, args: Values, dtype: np.dtype | None = None) -> Values:
+    def _off_ties(self, args: Values) -> Values:
         count, loss = self.call.cotangents, self.survey.loss
-        dtype = self.survey.hair_dtype if dtype is None else dtype
 
         def hair(k: int) -> Array:
-            return inward(x := loss.input(k), hair_sizes(x, dtype), self._moving[k])
+            return inward(x := loss.input(k), hair_sizes(x, self.survey.hair_dtype), self._moving[k])
 
         def moved(k: int) -> Array:
-            return nudged(args[count + k], self._hairs.made((k, dtype), partial(hair, k)))
+            return nudged(args[count + k], self._hairs.made(k, partial(hair, k)))
 
         return replaced(args, {count + k: partial(moved, k) for k in self._moving})
 
