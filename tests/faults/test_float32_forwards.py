@@ -6,7 +6,7 @@ import pytest
 
 from optest import Contract, check_grad
 
-from ..harness.toys import softmax, softmax_backward
+from ..harness.toys import in_wide, softmax, softmax_backward
 from .planted import both_twins, sample, verdict
 
 OPS = {
@@ -19,7 +19,7 @@ OPS = {
 
 
 def in_float32(function, factor=1):
-    return lambda *arrays: np.asarray(factor * function(*(x.astype("f4") for x in arrays)), arrays[-1].dtype)
+    return in_wide(lambda *arrays: factor * function(*arrays), np.float32)
 
 
 def check(forward, backward, x, factor=1, **options):
@@ -82,12 +82,13 @@ def test_zeros_at_which_the_curvature_jumps(forward, slope, faulty):
 
 
 @both_twins
-def test_ties_are_broken_for_a_backward_that_compares_in_float32(faulty):
+@pytest.mark.parametrize("offsets", [0, sample(20, 1)], ids=["rows share values", "each row its own"])
+def test_ties_are_broken_for_a_backward_that_compares_in_float32(offsets, faulty):
     def backward(grad, x):
         tied = x == x.max(-1, keepdims=True)
         return grad[:, None] * tied / (1 if faulty else tied.sum(-1, keepdims=True))
 
-    x = np.round(2 * sample(20, 30)) / 2 + sample(20, 1)
+    x = np.round(2 * sample(20, 30)) / 2 + offsets
     for seed in range(10):
         with verdict(faulty):
             check(lambda x: 1.7 * x.max(-1), backward, x, 1.7, seed=seed)

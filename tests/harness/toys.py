@@ -10,11 +10,11 @@ FLOATS = ["float64", "float32", "float16", "bfloat16"]
 _numbers = itertools.count()
 
 
-def in_wide(function):
-    """A kernel that computes in float64, and rounds to the dtype of its last array."""
+def in_wide(function, wide=np.float64):
+    """A kernel that computes in `wide`, and rounds to the dtype of its last array."""
 
     def kernel(*arrays, **attrs):
-        results = function(*(x.astype(np.float64) for x in arrays), **attrs)
+        results = function(*(x.astype(wide) for x in arrays), **attrs)
         if isinstance(results, tuple):
             return tuple(np.asarray(x).astype(arrays[-1].dtype) for x in results)
         return np.asarray(results).astype(arrays[-1].dtype)
